@@ -1,0 +1,1 @@
+"""Exact planning: dynamic programming with a guaranteed error bound."""

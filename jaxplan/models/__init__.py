@@ -1,0 +1,1 @@
+"""Models of finite Markov decision processes, and their validation."""

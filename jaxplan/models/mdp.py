@@ -1,0 +1,230 @@
+"""The model record."""
+
+import dataclasses
+import math
+from collections.abc import Hashable
+from typing import Any, Literal, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxplan.models import convert
+from jaxplan.models.checks import as_numbers, common_batch
+from jaxplan.models.numerics import is_traced
+from jaxplan.models.validate import RANKS, Common, batch_shapes, model_fields
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class MDP:
+    """A finite Markov decision process, or a batch of them.
+
+    Build one with a `from_*` constructor, which validates it. Each array keeps its own leading
+    axes and they broadcast together, so what members share is stored once. An array that was not
+    given is None.
+
+    Attributes:
+        probabilities: `[..., S, A, K]`. In a dense model K is S, and outcome k is state k.
+        rewards: `[..., S, A]`.
+        next_states: `[..., S, A, K]`, or None in a dense model.
+        transition_rewards: `[..., S, A, K]`, paid on top of `rewards` with the outcome.
+        done: `[..., S, A, K]`, outcomes that pay their reward and end the episode.
+        termination: `[..., S, A]`, the chance of ending, which pays `rewards` only.
+        terminal: `[..., S]`, states that are worth 0 and never left.
+        allowed: `[..., S, A]`.
+        initial: `[..., S]`, the start distribution. State 0 if None.
+        valid: `[...]`, false for members that were built from bad traced input.
+        state_names: a label for each state.
+        action_names: a label for each action.
+    """
+
+    probabilities: Array
+    rewards: Array
+    next_states: Array | None = None
+    transition_rewards: Array | None = None
+    done: Array | None = None
+    termination: Array | None = None
+    terminal: Array | None = None
+    allowed: Array | None = None
+    initial: Array | None = None
+    valid: Array | None = None
+    state_names: tuple[Hashable, ...] | None = dataclasses.field(
+        default=None, metadata={"static": True}
+    )
+    action_names: tuple[Hashable, ...] | None = dataclasses.field(
+        default=None, metadata={"static": True}
+    )
+
+    @classmethod
+    def from_dense(
+        cls,
+        transitions: ArrayLike,
+        rewards: ArrayLike | None = None,
+        *,
+        layout: Literal["sas", "ass"] = "sas",
+        **common: Unpack[Common],
+    ) -> "MDP":
+        """A model from a full table of transition probabilities.
+
+        Args:
+            transitions: `[..., S, A, S]`. A row within 1e-4 of its sum is renormalised.
+            rewards: `[..., S, A]` in either layout. A reward of -inf forbids the action.
+            layout: "ass" if `transitions` and `transition_rewards` are `[..., A, S, S]`.
+            **common: `transition_rewards`, `termination`, `terminal`, `allowed`, `initial`,
+                `state_names` and `action_names`, as described on the class.
+        """
+        if layout not in ("sas", "ass"):
+            raise ValueError(f"layout must be 'sas' or 'ass'; found {layout!r}")
+        table = as_numbers("transitions", transitions)
+        state_axis, other = (-3, "ass") if layout == "sas" else (-2, "sas")
+        if table.ndim < 3 or table.shape[state_axis] != table.shape[-1]:
+            fits_other = table.ndim >= 3 and table.shape[-1] in table.shape[-3:-1]
+            raise ValueError(
+                f"transitions must have shape [..., {', '.join(layout.upper())}]; found "
+                f"{list(table.shape)}" + (f", which fits layout={other!r}" if fits_other else "")
+            )
+        if layout == "ass":
+            table = table.swapaxes(-3, -2)
+            if common.get("transition_rewards") is not None:
+                paid = as_numbers("transition_rewards", common["transition_rewards"])
+                common["transition_rewards"] = paid.swapaxes(-3, -2) if paid.ndim > 2 else paid
+        return cls(**model_fields(table, None, rewards, None, common))
+
+    @classmethod
+    def from_sparse(
+        cls,
+        next_states: ArrayLike,
+        probabilities: ArrayLike,
+        rewards: ArrayLike | None = None,
+        *,
+        done: ArrayLike | None = None,
+        **common: Unpack[Common],
+    ) -> "MDP":
+        """A model from K outcomes for each state and action.
+
+        Args:
+            next_states: `[..., S, A, K]`. Repeated successors add up.
+            probabilities: `[..., S, A, K]`. Pad a short row with probability 0.
+            rewards: `[..., S, A]`. A reward of -inf forbids the action.
+            done: `[..., S, A, K]`, outcomes that end the episode.
+            **common: as in `from_dense`.
+        """
+        successors = as_numbers("next_states", next_states)
+        return cls(**model_fields(probabilities, successors, rewards, done, common))
+
+    @classmethod
+    def from_pairs(
+        cls, states: ArrayLike, actions: ArrayLike, transitions: Any, rewards: ArrayLike
+    ) -> "MDP":
+        """A model from QuantEcon's state-action pair form. Pairs not listed are forbidden.
+
+        Args:
+            states: `[pairs]`.
+            actions: `[pairs]`.
+            transitions: `[pairs, S]`, dense or SciPy sparse. The model is of the same kind.
+            rewards: `[pairs]`.
+        """
+        arguments = convert.from_pairs(states, actions, transitions, rewards)
+        build = cls.from_sparse if "next_states" in arguments else cls.from_dense
+        return build(**arguments)
+
+    @classmethod
+    def from_gymnasium(cls, env: Any) -> "MDP":
+        """A sparse model from `env.unwrapped.P` and the environment's start distribution.
+
+        Wrappers, time limits among them, are not imported.
+        """
+        return cls.from_sparse(**convert.from_gymnasium(env))
+
+    @property
+    def num_states(self) -> int:
+        """S."""
+        return self.probabilities.shape[-3]
+
+    @property
+    def num_actions(self) -> int:
+        """A."""
+        return self.probabilities.shape[-2]
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The leading axes of all the arrays, broadcast together."""
+        return common_batch(batch_shapes(self.arrays))
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        """The arrays that are present, by field name."""
+        return {name: array for name in RANKS if (array := getattr(self, name)) is not None}
+
+    @property
+    def vmap_axes(self) -> "MDP":
+        """The `in_axes` that map over the first batch axis and leave shared arrays whole."""
+        rank = len(self.batch_shape)
+        shapes = batch_shapes(self.arrays).items()
+        axes: dict[str, Any] = {name: 0 if len(shape) == rank else None for name, shape in shapes}
+        return dataclasses.replace(self, **axes)
+
+    def __getitem__(self, index: Any) -> "MDP":
+        """The members at a NumPy-style index into the batch axes."""
+        batch = self.batch_shape
+        if not batch:
+            raise IndexError("this MDP has no batch axes to index")
+        members = np.arange(math.prod(batch)).reshape(batch)
+        traced = is_traced(index)
+        chosen = (
+            jnp.asarray(members).at[index].get(fill_value=-1, mode="fill")
+            if traced
+            else members[index]
+        )
+        fields: dict[str, Any] = {}
+        for name, shape in batch_shapes(self.arrays).items():
+            if shape:
+                rows = np.broadcast_to(np.arange(math.prod(shape)).reshape(shape), batch)
+                array = self.arrays[name]
+                flat = array.reshape(-1, *array.shape[len(shape) :])
+                fields[name] = flat[jnp.asarray(rows.ravel())[chosen]]
+        if traced:
+            fields["valid"] = fields.get("valid", self.valid is None or self.valid) & (chosen >= 0)
+        return dataclasses.replace(self, **fields)
+
+    def to_dense(self) -> "MDP":
+        """The same model with `probabilities` of shape `[..., S, A, S]`.
+
+        Outcomes that end the episode move into `termination`, and the rewards of a sparse model's
+        outcomes into `rewards` as their mean. Every expected value stays the same.
+        """
+        if self.next_states is None:
+            return self
+        going_on, termination, rewards = self.probabilities, self.termination, self.rewards
+        if self.transition_rewards is not None:
+            rewards = rewards + (self.probabilities * self.transition_rewards).sum(-1)
+        if self.done is not None:
+            going_on = jnp.where(self.done, 0, self.probabilities)
+            ending = jnp.where(self.done, self.probabilities, 0).sum(-1)
+            termination = ending if termination is None else termination + ending
+
+        def spread(successors: Array, weights: Array) -> Array:
+            return jnp.zeros(self.num_states, weights.dtype).at[successors].add(weights)
+
+        table = jnp.vectorize(spread, signature="(k),(k)->(s)")(self.next_states, going_on)
+        return dataclasses.replace(
+            self,
+            probabilities=table,
+            rewards=rewards,
+            termination=termination,
+            next_states=None,
+            transition_rewards=None,
+            done=None,
+        )
+
+    def __repr__(self) -> str:
+        if not hasattr(self.probabilities, "shape"):
+            return f"MDP({self.arrays})"
+        kind = "dense" if self.next_states is None else f"{self.probabilities.shape[-1]} outcomes"
+        return (
+            f"MDP({self.num_states} states, {self.num_actions} actions, {kind}, "
+            f"batch_shape={self.batch_shape}, {self.probabilities.dtype})"
+        )

@@ -1,0 +1,196 @@
+"""Turns the arrays that a user gives into the clean arrays that an `MDP` stores."""
+
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any, TypedDict
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxplan.models.checks import (
+    ROW_TOLERANCE,
+    Checks,
+    Names,
+    Position,
+    as_floats,
+    as_numbers,
+    common_batch,
+    per_outcome,
+    replace_bad,
+    with_axes,
+)
+from jaxplan.models.numerics import is_traced, namespace, working_dtype
+
+# How many trailing axes of each array belong to one member.
+RANKS = {
+    "probabilities": 3,
+    "next_states": 3,
+    "transition_rewards": 3,
+    "done": 3,
+    "rewards": 2,
+    "termination": 2,
+    "allowed": 2,
+    "terminal": 1,
+    "initial": 1,
+    "valid": 0,
+}
+
+_PAIR = ("state", "action")
+
+
+class Common(TypedDict, total=False):
+    """The optional arguments that the array constructors of `MDP` share."""
+
+    transition_rewards: ArrayLike | None
+    termination: ArrayLike | None
+    terminal: ArrayLike | None
+    allowed: ArrayLike | None
+    initial: ArrayLike | None
+    state_names: Names
+    action_names: Names
+
+
+def batch_shapes(arrays: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    """The leading axes of each of a model's arrays."""
+    shapes = {}
+    for name, array in arrays.items():
+        if array is not None:
+            if array.ndim < RANKS[name]:
+                raise ValueError(
+                    f"the model's {name} lost an axis to vmap, but all members share it; "
+                    "pass in_axes=mdp.vmap_axes"
+                )
+            shapes[name] = array.shape[: array.ndim - RANKS[name]]
+    return shapes
+
+
+def model_fields(
+    probabilities: Any, next_states: Any, rewards: Any, done: Any, common: Common
+) -> dict[str, Any]:
+    """The fields of a valid `MDP`. A dense model has no `next_states`."""
+    if unknown := sorted(set(common) - set(Common.__annotations__)):
+        raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
+    table_name = "transitions" if next_states is None else "probabilities"
+    probabilities = as_floats(table_name, probabilities, working_dtype())
+    if probabilities.ndim < 3 or 0 in probabilities.shape[-3:]:
+        raise ValueError(
+            f"{table_name} must have three last axes (states, actions, outcomes), none of them "
+            f"empty; found shape {list(probabilities.shape)}"
+        )
+    num_states, num_actions, _ = probabilities.shape[-3:]
+    state_names = _names("state_names", common.get("state_names"), num_states)
+    action_names = _names("action_names", common.get("action_names"), num_actions)
+    checks = Checks(state_names, action_names)
+
+    arrays = _shaped(checks, probabilities, next_states, rewards, done, common)
+    batch = common_batch(batch_shapes(arrays))
+    outcome = (*_PAIR, "next state" if next_states is None else "outcome")
+    unused = _settle_actions(checks, arrays)
+    _clean_rewards(checks, arrays, outcome, unused)
+    _clean_transitions(checks, arrays, table_name, outcome, unused)
+    if "initial" in arrays:
+        arrays["initial"], _ = checks.distributions("initial", arrays["initial"], ("state",))
+    if checks.valid is not None:
+        arrays["valid"] = jnp.broadcast_to(checks.valid, batch)
+    # The copy keeps a later change to the user's NumPy array out of the model.
+    stored = {name: jnp.array(array) for name, array in arrays.items()}
+    return {**stored, "state_names": state_names, "action_names": action_names}
+
+
+def _names(argument: str, names: Names, count: int) -> tuple[Hashable, ...] | None:
+    if names is None:
+        return None
+    labels = tuple(name.item() if isinstance(name, np.generic) else name for name in names)
+    if len(labels) != count:
+        raise ValueError(f"{argument} must have {count} entries; found {len(labels)}")
+    if len(set(labels)) != count:
+        raise ValueError(f"{argument} repeats {Counter(labels).most_common(1)[0][0]!r}")
+    return labels
+
+
+def _shaped(
+    checks: Checks, probabilities: Any, next_states: Any, rewards: Any, done: Any, common: Common
+) -> dict[str, Any]:
+    """The arrays that were given, each with its right dtype and trailing axes."""
+    given = {"next_states": next_states, "rewards": rewards, "done": done, **common}
+    sizes = dict(zip((*_PAIR, "outcome"), probabilities.shape[-3:], strict=True))
+    if rewards is None:
+        given["rewards"] = 0.0
+    arrays = {"probabilities": probabilities}
+    for name, rank in RANKS.items():
+        if (value := given.get(name)) is None:
+            continue
+        axes = dict(list(sizes.items())[:rank])
+        shape = tuple(axes.values())
+        if name in ("done", "allowed", "terminal"):
+            arrays[name] = checks.flags(name, value, axes)
+        elif name == "next_states":
+            arrays[name] = with_axes(name, as_numbers(name, value), shape)
+        else:
+            array = as_floats(name, value, probabilities.dtype)
+            if array.ndim == 0 and rank == 2:
+                # With the table's batch axes, so that a model can still be mapped over whole.
+                array = namespace(array).broadcast_to(array, probabilities.shape[:-1])
+            arrays[name] = with_axes(name, array, shape, stretch=rank > 1)
+    return arrays
+
+
+def _settle_actions(checks: Checks, arrays: dict[str, Any]) -> Any:
+    """Folds rewards of -inf into `allowed`. Returns the pairs never used, or None if all are."""
+    allowed, terminal = arrays.get("allowed"), arrays.get("terminal")
+    bans = [arrays["rewards"] == -np.inf]
+    if "transition_rewards" in arrays:
+        ruinous = arrays["transition_rewards"] == -np.inf
+        if is_traced(ruinous) or ruinous.any():
+            bans.append((ruinous & (arrays["probabilities"] > 0)).any(-1))
+    for banned in bans:
+        if is_traced(banned) or banned.any():
+            allowed = ~banned if allowed is None else allowed & ~banned
+    if allowed is None:
+        return per_outcome(terminal)
+
+    stuck = ~allowed.any(-1)
+    checks.require(~stuck, "allowed and rewards leave no action", ("state",), unless=terminal)
+    # A policy names an action even in a terminal state, so each state keeps some.
+    arrays["allowed"] = allowed | stuck[..., None]
+    return ~allowed if terminal is None else ~allowed | terminal[..., None]
+
+
+def _clean_rewards(
+    checks: Checks, arrays: dict[str, Any], outcome: tuple[str, ...], unused: Any
+) -> None:
+    for name, axes, unless in [
+        ("rewards", _PAIR, unused),
+        ("transition_rewards", outcome, per_outcome(unused)),
+    ]:
+        if (array := arrays.get(name)) is not None:
+            problem = f"{name} must be finite in {array.dtype}, or -inf to forbid the action"
+            checks.require(array < np.inf, problem, axes, array, unless=unless)
+            arrays[name] = replace_bad(abs(array) < np.inf, array)
+
+
+def _clean_transitions(
+    checks: Checks, arrays: dict[str, Any], name: str, outcome: tuple[str, ...], unused: Any
+) -> None:
+    table, termination = arrays["probabilities"], arrays.get("termination")
+    if termination is not None:
+        ok = (termination >= 0) & (termination <= 1 + ROW_TOLERANCE)
+        checks.require(ok, "termination must be from 0 to 1", _PAIR, termination, unless=unused)
+        termination = replace_bad(ok, termination)
+    dense = "next_states" not in arrays
+    if not dense:
+        arrays["next_states"] = checks.indices(
+            "next_states", arrays["next_states"], table.shape[-3], outcome, per_outcome(unused)
+        )
+
+    def hint(position: Position) -> str:
+        if dense and np.allclose(table.sum(-3)[..., position[-1], :], 1, atol=ROW_TOLERANCE):
+            return ". Its columns sum to 1: swap the axes of state and next state"
+        return ""
+
+    arrays["probabilities"], termination = checks.distributions(
+        name, table, outcome, termination=termination, unless=unused, hint=hint
+    )
+    if termination is not None:
+        arrays["termination"] = termination

@@ -1,0 +1,1 @@
+"""Operators that every planner shares: backups, choices, linear solves and batching."""
