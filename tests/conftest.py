@@ -1,0 +1,15 @@
+import jax
+import numpy as np
+import pytest
+
+
+@pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
+def precision(request):
+    with jax.enable_x64(request.param == np.float64):
+        yield request.param
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
