@@ -44,7 +44,7 @@ def stack(mdps: Iterable[MDP]) -> MDP:
         rank = RANKS[name]
         table = np.full((len(mdps), *batch, *largest[:rank]), name == "terminal", dtype)
         for position, (member, shape) in enumerate(zip(members, shapes, strict=True)):
-            own = (position, ..., *map(slice, shape[:rank]))
+            own: tuple[Any, ...] = (position, ..., *map(slice, shape[:rank]))
             table[own] = member[name] if name in member else _when_absent(name, shape[0])
             if name == "allowed":
                 table[position, ..., shape[0] :, 0] = True

@@ -1,0 +1,18 @@
+"""Ready-made models.
+
+Numeric parameters are batch axes, and may be traced: `taxi([0.0, 0.1])` is a batch of two.
+"""
+
+from collections.abc import Callable
+
+from jaxplan.examples.grids import DYNA_MAZE, gridworld
+from jaxplan.examples.random_models import random_mdp
+from jaxplan.examples.textbook import bakery, overtime, taxi
+from jaxplan.models.mdp import MDP
+
+# The examples that need no argument, as the command line names them.
+BY_NAME: dict[str, Callable[[], MDP]] = {
+    build.__name__: build for build in (taxi, bakery, overtime, gridworld)
+}
+
+__all__ = ["BY_NAME", "DYNA_MAZE", "bakery", "gridworld", "overtime", "random_mdp", "taxi"]
