@@ -29,16 +29,17 @@ _SPELLINGS = {
 _COLUMN_BY_SPELLING = {word: name for name, words in _SPELLINGS.items() for word in words.split()}
 _LIKE_DONE = ("done", "terminal", "terminated", "ends")
 _LONGEST_HEADER = 2**16
+_MOST_NUMBERS_REMEMBERED = 4096
 _ROWS_AT_ONCE = 512  # Few enough to stay in the cache while they are turned into columns.
 
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """One column, with each distinct text stored, and so later parsed, only once.
+    """One column, in which cells that repeat share a text, so that it is parsed only once.
 
     Attributes:
         name: what the column holds.
-        texts: the distinct cells, in order of first appearance.
+        texts: the cells' texts, in order of first appearance.
         codes: `[rows]`, each row's index into `texts`.
         lines: `[rows]`, each row's line in the file.
     """
@@ -56,7 +57,7 @@ class Column:
 
     def blank(self) -> np.ndarray:
         """`[rows]`, whether the cell is empty."""
-        return self.codes == (self.texts.index("") if "" in self.texts else -1)
+        return ~np.fromiter(map(bool, self.texts), bool, len(self.texts))[self.codes]
 
     def select(self, rows: np.ndarray) -> "Column":
         """The column with only the masked rows."""
@@ -81,13 +82,19 @@ def read_columns(path: str | os.PathLike[str], encoding: str) -> tuple[dict[str,
     known: dict[str, dict[str, int]] = {
         name: defaultdict(itertools.count().__next__) for name in positions
     }
+    texts: dict[str, list[str]] = {name: [] for name in positions}
     codes = {name: array("i") for name in positions}
     while chunk := list(itertools.islice(rows, _ROWS_AT_ONCE)):
         cells = list(zip(*chunk, strict=True))
         for name, position in positions.items():
             codes[name].extend(map(known[name].__getitem__, map(str.strip, cells[position])))
+        for name in ("probability", "reward"):
+            # Numbers this varied seldom repeat, and a large dictionary is slow to search.
+            if len(known[name]) > _MOST_NUMBERS_REMEMBERED:
+                texts[name].extend(known[name])
+                known[name].clear()
     columns = {
-        name: Column(name, list(known.pop(name)), np.asarray(codes[name]), np.asarray(lines))
+        name: Column(name, [*texts[name], *known[name]], np.asarray(codes[name]), np.asarray(lines))
         for name in positions
     }
     empty = np.all([column.blank() for column in columns.values()], axis=0)
