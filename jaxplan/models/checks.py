@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxplan.models.numerics import is_traced, long_sum, namespace
+from jaxplan.models.numerics import is_traced, long_sum, namespace, to_host
 
 Names = Sequence[Hashable] | None
 Position = tuple[int, ...]
@@ -21,7 +21,7 @@ def as_numbers(name: str, value: Any) -> Any:
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} is not a rectangular array of numbers: {error}") from None
     if array.dtype.kind not in "biu" and not jnp.issubdtype(array.dtype, jnp.floating):
-        raise ValueError(f"{name} must hold real numbers; found {np.asarray(value).dtype} values")
+        raise ValueError(f"{name} must hold real numbers; found {array.dtype} values")
     return array
 
 
@@ -99,9 +99,9 @@ class Checks:
             self.valid = passed if self.valid is None else self.valid & passed
         elif not ok.all():
             position = tuple(map(int, np.unravel_index(np.argmin(ok), ok.shape)))
-            value = (
-                "" if found is None else f"; found {np.broadcast_to(found, ok.shape)[position]!s}"
-            )
+            value = ""
+            if found is not None:
+                value = f"; found {np.broadcast_to(to_host(found), ok.shape)[position]!s}"
             more = hint(position) if hint else ""
             raise ValueError(f"{problem}{value}{self._place(position, axes)}{more}")
 

@@ -1,6 +1,6 @@
-"""Reads other libraries' model formats into arguments for the array constructors."""
+"""Reads other libraries' model formats into the arrays of an `MDP`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,7 @@ def from_transitions(
 
 
 def from_pairs(states: Any, actions: Any, transitions: Any, rewards: Any) -> dict[str, Any]:
-    """Arguments for `MDP.from_sparse` if `transitions` is SciPy sparse, else for `from_dense`."""
+    """A model's arrays by field name, with `next_states` if `transitions` is SciPy sparse."""
     sparse = hasattr(transitions, "tocoo")
     transitions = transitions.tocoo() if sparse else as_numbers("transitions", transitions)
     if transitions.ndim != 2 or 0 in transitions.shape:
@@ -78,13 +78,13 @@ def from_pairs(states: Any, actions: Any, transitions: Any, rewards: Any) -> dic
             probabilities=transitions.data,
         )
     else:
-        tables = {"transitions": np.zeros((*shape, num_states), transitions.dtype)}
-        tables["transitions"][states, actions] = transitions
+        tables = {"probabilities": np.zeros((*shape, num_states), transitions.dtype)}
+        tables["probabilities"][states, actions] = transitions
     return {**tables, "rewards": pair_rewards, "allowed": listed > 0}
 
 
 def from_gymnasium(env: Any) -> dict[str, Any]:
-    """Arguments for `MDP.from_sparse`."""
+    """A sparse model's arrays by field name."""
     env = getattr(env, "unwrapped", env)
     if not hasattr(env, "P"):
         raise ValueError(f"env has no transition table: {type(env).__name__} lacks the attribute P")
@@ -94,7 +94,7 @@ def from_gymnasium(env: Any) -> dict[str, Any]:
     for state, choices in _items(env.P):
         for action, outcomes in _items(choices):
             for outcome in outcomes:
-                if len(outcome) != 4:
+                if not isinstance(outcome, Collection) or len(outcome) != 4:
                     raise ValueError(
                         f"env.P[{state}][{action}] must list (probability, next state, reward, "
                         f"done); found {outcome!r}"

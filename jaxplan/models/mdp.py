@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, Literal, Unpack
 
 import jax
@@ -13,7 +13,8 @@ from jax.typing import ArrayLike
 
 from jaxplan.models import convert
 from jaxplan.models.checks import as_numbers, common_batch
-from jaxplan.models.numerics import is_traced
+from jaxplan.models.numerics import is_traced, namespace
+from jaxplan.models.storage import distinct_rows
 from jaxplan.models.validate import RANKS, Common, batch_shapes, model_fields
 
 
@@ -87,11 +88,14 @@ class MDP:
                 f"{list(table.shape)}" + (f", which fits layout={other!r}" if fits_other else "")
             )
         if layout == "ass":
-            table = table.swapaxes(-3, -2)
+            transitions = table.swapaxes(-3, -2)
             if common.get("transition_rewards") is not None:
                 paid = as_numbers("transition_rewards", common["transition_rewards"])
                 common["transition_rewards"] = paid.swapaxes(-3, -2) if paid.ndim > 2 else paid
-        return cls(**model_fields(table, None, rewards, None, common))
+        elif not isinstance(transitions, Array):
+            # Lists are converted only once. A JAX array goes on as it is, to be stored uncopied.
+            transitions = table
+        return cls(**model_fields(transitions, None, rewards, None, common, "transitions"))
 
     @classmethod
     def from_sparse(
@@ -112,8 +116,11 @@ class MDP:
             done: `[..., S, A, K]`, outcomes that end the episode.
             **common: as in `from_dense`.
         """
-        successors = as_numbers("next_states", next_states)
-        return cls(**model_fields(probabilities, successors, rewards, done, common))
+        if next_states is None:
+            raise ValueError("next_states must be an array; for a full table use MDP.from_dense")
+        return cls(
+            **model_fields(probabilities, next_states, rewards, done, common, "probabilities")
+        )
 
     @classmethod
     def from_pairs(
@@ -127,9 +134,8 @@ class MDP:
             transitions: `[pairs, S]`, dense or SciPy sparse. The model is of the same kind.
             rewards: `[pairs]`.
         """
-        arguments = convert.from_pairs(states, actions, transitions, rewards)
-        build = cls.from_sparse if "next_states" in arguments else cls.from_dense
-        return build(**arguments)
+        arrays = convert.from_pairs(states, actions, transitions, rewards)
+        return cls._from_converted("transitions", **arrays)
 
     @classmethod
     def from_gymnasium(cls, env: Any) -> "MDP":
@@ -137,7 +143,19 @@ class MDP:
 
         Wrappers, time limits among them, are not imported.
         """
-        return cls.from_sparse(**convert.from_gymnasium(env))
+        return cls._from_converted("the probabilities of env.P", **convert.from_gymnasium(env))
+
+    @classmethod
+    def _from_converted(
+        cls,
+        table_name: str,
+        probabilities: Any,
+        next_states: Any = None,
+        rewards: Any = None,
+        done: Any = None,
+        **common: Unpack[Common],
+    ) -> "MDP":
+        return cls(**model_fields(probabilities, next_states, rewards, done, common, table_name))
 
     @property
     def num_states(self) -> int:
@@ -162,9 +180,17 @@ class MDP:
     @property
     def vmap_axes(self) -> "MDP":
         """The `in_axes` that map over the first batch axis and leave shared arrays whole."""
-        rank = len(self.batch_shape)
-        shapes = batch_shapes(self.arrays).items()
-        axes: dict[str, Any] = {name: 0 if len(shape) == rank else None for name, shape in shapes}
+        batch = self.batch_shape
+        if not batch:
+            raise ValueError("this MDP has no batch axis to map over")
+        axes: dict[str, Any] = {}
+        for name, shape in batch_shapes(self.arrays).items():
+            axes[name] = 0 if len(shape) == len(batch) else None
+            if axes[name] == 0 and shape[0] != batch[0]:
+                raise ValueError(
+                    f"the model's {name} has a batch axis of length 1, which vmap cannot stretch; "
+                    "map over mdp[:], which drops it"
+                )
         return dataclasses.replace(self, **axes)
 
     def __getitem__(self, index: Any) -> "MDP":
@@ -182,13 +208,23 @@ class MDP:
         fields: dict[str, Any] = {}
         for name, shape in batch_shapes(self.arrays).items():
             if shape:
-                rows = np.broadcast_to(np.arange(math.prod(shape)).reshape(shape), batch)
-                array = self.arrays[name]
-                flat = array.reshape(-1, *array.shape[len(shape) :])
-                fields[name] = flat[jnp.asarray(rows.ravel())[chosen]]
+                rows = np.broadcast_to(np.arange(math.prod(shape)).reshape(shape), batch).ravel()
+                picked = (
+                    jnp.asarray(rows)[chosen]
+                    if traced
+                    else distinct_rows(np.asarray(rows[chosen]), np.asarray(chosen))
+                )
+                fields[name] = self.arrays[name][namespace(picked).unravel_index(picked, shape)]
         if traced:
             fields["valid"] = fields.get("valid", self.valid is None or self.valid) & (chosen >= 0)
         return dataclasses.replace(self, **fields)
+
+    def __iter__(self) -> Iterator["MDP"]:
+        """The members along the first batch axis."""
+        # Python's fallback on indexing would take a single model for an empty batch.
+        if not self.batch_shape:
+            raise TypeError("this MDP has no batch axis to iterate over")
+        return (self[index] for index in range(self.batch_shape[0]))
 
     def to_dense(self) -> "MDP":
         """The same model with `probabilities` of shape `[..., S, A, S]`.

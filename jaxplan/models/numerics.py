@@ -16,6 +16,11 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def to_host(array: Any) -> np.ndarray:
+    """The value of an array that is concrete, or traced only by `jax.grad` or `jax.jvp`."""
+    return np.asarray(jax.lax.stop_gradient(array) if is_traced(array) else array)
+
+
 def namespace(*trees: Any) -> ModuleType:
     """NumPy while everything is concrete, so that it stays so under a caller's `jit`."""
     return jnp if is_traced(*trees) else np

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxplan.models.mdp import MDP
+from jaxplan.models.storage import to_device
 from jaxplan.models.validate import RANKS
 
 
@@ -48,7 +48,7 @@ def stack(mdps: Iterable[MDP]) -> MDP:
             table[own] = member[name] if name in member else _when_absent(name, shape[0])
             if name == "allowed":
                 table[position, ..., shape[0] :, 0] = True
-        fields[name] = jnp.asarray(table)
+        fields[name] = to_device(table)
     for name in ("state_names", "action_names"):
         labels = {getattr(mdp, name) for mdp in mdps}
         fields[name] = labels.pop() if len(labels) == 1 else None

@@ -20,7 +20,8 @@ from jaxplan.models.checks import (
     replace_bad,
     with_axes,
 )
-from jaxplan.models.numerics import is_traced, namespace, working_dtype
+from jaxplan.models.numerics import is_traced, namespace, to_host, working_dtype
+from jaxplan.models.storage import to_device, without_shared_axes
 
 # How many trailing axes of each array belong to one member.
 RANKS = {
@@ -66,12 +67,17 @@ def batch_shapes(arrays: dict[str, Any]) -> dict[str, tuple[int, ...]]:
 
 
 def model_fields(
-    probabilities: Any, next_states: Any, rewards: Any, done: Any, common: Common
+    probabilities: Any, next_states: Any, rewards: Any, done: Any, common: Common, table_name: str
 ) -> dict[str, Any]:
-    """The fields of a valid `MDP`. A dense model has no `next_states`."""
+    """The fields of a valid `MDP`.
+
+    A dense model has no `next_states`. Messages call the probabilities `table_name`.
+    """
     if unknown := sorted(set(common) - set(Common.__annotations__)):
         raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
-    table_name = "transitions" if next_states is None else "probabilities"
+    given = dict(
+        common, probabilities=probabilities, next_states=next_states, rewards=rewards, done=done
+    )
     probabilities = as_floats(table_name, probabilities, working_dtype())
     if probabilities.ndim < 3 or 0 in probabilities.shape[-3:]:
         raise ValueError(
@@ -83,7 +89,7 @@ def model_fields(
     action_names = _names("action_names", common.get("action_names"), num_actions)
     checks = Checks(state_names, action_names)
 
-    arrays = _shaped(checks, probabilities, next_states, rewards, done, common)
+    arrays = _shaped(checks, probabilities, given)
     batch = common_batch(batch_shapes(arrays))
     outcome = (*_PAIR, "next state" if next_states is None else "outcome")
     unused = _settle_actions(checks, arrays)
@@ -93,8 +99,11 @@ def model_fields(
         arrays["initial"], _ = checks.distributions("initial", arrays["initial"], ("state",))
     if checks.valid is not None:
         arrays["valid"] = jnp.broadcast_to(checks.valid, batch)
-    # The copy keeps a later change to the user's NumPy array out of the model.
-    stored = {name: jnp.array(array) for name, array in arrays.items()}
+    stored = {}
+    for name, shape in batch_shapes(arrays).items():
+        array = arrays[name]
+        kept = without_shared_axes(shape, batch) + array.shape[len(shape) :]
+        stored[name] = to_device(array.reshape(kept), given.get(name))
     return {**stored, "state_names": state_names, "action_names": action_names}
 
 
@@ -104,22 +113,23 @@ def _names(argument: str, names: Names, count: int) -> tuple[Hashable, ...] | No
     labels = tuple(name.item() if isinstance(name, np.generic) else name for name in names)
     if len(labels) != count:
         raise ValueError(f"{argument} must have {count} entries; found {len(labels)}")
-    if len(set(labels)) != count:
+    try:
+        distinct = set(labels)
+    except TypeError as error:
+        raise ValueError(f"{argument} must hold strings, numbers or tuples: {error}") from None
+    if len(distinct) != count:
         raise ValueError(f"{argument} repeats {Counter(labels).most_common(1)[0][0]!r}")
     return labels
 
 
-def _shaped(
-    checks: Checks, probabilities: Any, next_states: Any, rewards: Any, done: Any, common: Common
-) -> dict[str, Any]:
+def _shaped(checks: Checks, probabilities: Any, given: dict[str, Any]) -> dict[str, Any]:
     """The arrays that were given, each with its right dtype and trailing axes."""
-    given = {"next_states": next_states, "rewards": rewards, "done": done, **common}
     sizes = dict(zip((*_PAIR, "outcome"), probabilities.shape[-3:], strict=True))
-    if rewards is None:
-        given["rewards"] = 0.0
+    if given["rewards"] is None:
+        given = {**given, "rewards": 0.0}
     arrays = {"probabilities": probabilities}
     for name, rank in RANKS.items():
-        if (value := given.get(name)) is None:
+        if name in arrays or (value := given.get(name)) is None:
             continue
         axes = dict(list(sizes.items())[:rank])
         shape = tuple(axes.values())
@@ -132,8 +142,19 @@ def _shaped(
             if array.ndim == 0 and rank == 2:
                 # With the table's batch axes, so that a model can still be mapped over whole.
                 array = namespace(array).broadcast_to(array, probabilities.shape[:-1])
+            if name == "rewards" and array.shape[-3:] == probabilities.shape[-3:]:
+                _refuse_outcome_rewards(array.shape, shape)
             arrays[name] = with_axes(name, array, shape, stretch=rank > 1)
     return arrays
+
+
+def _refuse_outcome_rewards(found: tuple[int, ...], pairs: tuple[int, ...]) -> None:
+    """Other toolboxes take rewards shaped like the table, so say where those go here."""
+    if any(size not in (wanted, 1) for size, wanted in zip(found[-2:], pairs, strict=True)):
+        raise ValueError(
+            f"rewards must have shape [..., {pairs[0]}, {pairs[1]}]; found {list(found)}. "
+            "Pass rewards that depend on the outcome as transition_rewards"
+        )
 
 
 def _settle_actions(checks: Checks, arrays: dict[str, Any]) -> Any:
@@ -185,7 +206,11 @@ def _clean_transitions(
         )
 
     def hint(position: Position) -> str:
-        if dense and np.allclose(table.sum(-3)[..., position[-1], :], 1, atol=ROW_TOLERANCE):
+        *member, _, action = position
+        # A table that members share has fewer batch axes than the position, or axes of length 1.
+        batch = table.shape[:-3]
+        own = to_host(table)[tuple(np.mod(member[len(member) - len(batch) :], batch).astype(int))]
+        if dense and np.allclose(own[:, action].sum(0), 1, atol=ROW_TOLERANCE):
             return ". Its columns sum to 1: swap the axes of state and next state"
         return ""
 
