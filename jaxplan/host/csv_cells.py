@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxplan.host.csv_table import Column
 
-_SIGNS = str.maketrans("\u2212\u2013\uff0d\uff05\u00a0\u202f\u2009\u2019", "---%   '")
+# Typographic and full-width signs. Unicode's own folding would also turn 10² into 102.
+_SIGNS = str.maketrans("\u2212\u2013\uff0d\uff0e\uff05\u00a0\u202f\u2009\u2019", "---.%   '")
 _CURRENCY = re.compile(r"^([-+(]?) ?[$€£¥₩\uffe6] ?| ?[$€£¥₩원](?=\)?$)")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([, '])\d{3}(\1\d{3})*(\.\d*)?")
 _FRACTION = re.compile(r"([-+]?\d+) ?/ ?(\d+)")
@@ -30,13 +31,12 @@ def decimal_mark(probability: Column, reward: Column, separator: str) -> str:
     if len(shown) == 1:
         return shown[0]
     if shown or separator != "," or "," in rewards:
-        for code, text in enumerate(reward.texts):
-            if _TWO_READINGS.search(text):
-                raise reward.error(
-                    code,
-                    "could have a decimal mark or a thousands separator; say whether the file's "
-                    "decimal mark is '.' or ',' with the option decimal",
-                )
+        ambiguous = np.array([bool(_TWO_READINGS.search(text)) for text in reward.texts])
+        reward.refuse(
+            ambiguous[reward.codes],
+            "could have a decimal mark or a thousands separator; say whether the file's "
+            "decimal mark is '.' or ',' with the option decimal",
+        )
     return "."
 
 
@@ -54,11 +54,10 @@ def read_numbers(column: Column, decimal: str) -> np.ndarray:
     if decimal == ",":
         swap = str.maketrans(".,", ",.")
         texts = "\0".join(texts).translate(swap).split("\0")
-    numbers = np.fromiter(map(_number, texts), np.float64, len(texts))
-    if np.isnan(numbers).any():
-        code = int(np.argmax(np.isnan(numbers)))
-        raise column.error(code, "is not a number" if texts[code] else "is empty")
-    return numbers[column.codes]
+    numbers = np.fromiter(map(_number, texts), np.float64, len(texts))[column.codes]
+    column.refuse(column.blank(), "is empty")
+    column.refuse(np.isnan(numbers), "is not a number")
+    return numbers
 
 
 def _number(text: str) -> float:
@@ -83,13 +82,10 @@ def _number(text: str) -> float:
 
 def read_flags(column: Column) -> np.ndarray:
     """`[rows]` bool. An empty cell is false."""
-    flags = []
-    for code, text in enumerate(column.texts):
-        word = re.sub(r"(?<=^[01])[.,]0+$", "", unicodedata.normalize("NFC", text).lower()) or "0"
-        if word not in _FLAGS:
-            raise column.error(code, "is neither true nor false")
-        flags.append(_FLAGS[word])
-    return np.array(flags)[column.codes]
+    words = (unicodedata.normalize("NFC", text).lower() or "0" for text in column.texts)
+    flags = np.array([_FLAGS.get(re.sub(r"[.,]0+$", "", word), -1) for word in words])[column.codes]
+    column.refuse(flags < 0, "is neither true nor false")
+    return flags > 0
 
 
 def read_labels(*columns: Column) -> tuple[list[Hashable], list[np.ndarray]]:

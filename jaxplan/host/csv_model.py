@@ -50,18 +50,19 @@ def read_csv(
 def _build(columns: dict[str, Column], separator: str, decimal: str | None) -> MDP:
     state, action, next_state = columns["state"], columns["action"], columns["next_state"]
     probability, reward = columns["probability"], columns["reward"]
-    for column in (state, action):
-        _refuse(column, column.blank(), "is empty; every row below the header is one transition")
+    only_transitions = "every row below the header must be a transition, not a total or a note"
+    state.refuse(state.blank(), f"is empty; {only_transitions}")
+    state.refuse(action.blank(), f"has no action; {only_transitions}")
     done = read_flags(columns["done"]) if "done" in columns else np.zeros(len(state.codes), bool)
-    _refuse(next_state, next_state.blank() & ~done, "is empty, but done is not true")
+    next_state.refuse(next_state.blank() & ~done, "is empty, but done is not true")
 
     decimal = decimal or decimal_mark(probability, reward, separator)
     probabilities, rewards = read_numbers(probability, decimal), read_numbers(reward, decimal)
     outside = (probabilities < 0) | (probabilities > 1 + ROW_TOLERANCE)
-    _refuse(probability, outside, "is not from 0 to 1 (or from 0% to 100%)")
+    probability.refuse(outside, "is not from 0 to 1 (or from 0% to 100%)")
     dtype = working_dtype()
     too_large = (abs(rewards) > np.finfo(dtype).max) & (rewards != -np.inf)
-    _refuse(reward, too_large, f"must be finite in {dtype}, or -inf to forbid the action")
+    reward.refuse(too_large, f"must be finite in {dtype}, or -inf to forbid the action")
 
     state_names, (states, next_states) = read_labels(state, next_state)
     action_names, (actions,) = read_labels(action)
@@ -82,7 +83,7 @@ def _build(columns: dict[str, Column], separator: str, decimal: str | None) -> M
     if (stranded := terminal[next_states] & ~done & (probabilities > 0)).any():
         guess = _nearest(state_names[next_states[np.argmax(stranded)]], state_names, ~terminal)
         advice = "if the episode ends there, put true in a column called done on this row"
-        _refuse(next_state, stranded, f"has no rows of its own{guess}; {advice}")
+        next_state.refuse(stranded, f"has no rows of its own{guess}; {advice}")
 
     totals = tables["probabilities"].sum(-1, dtype=np.float64)[states, actions]
     wrong = abs(totals - 1) > ROW_TOLERANCE + 2 * np.finfo(dtype).eps
@@ -101,11 +102,6 @@ def _build(columns: dict[str, Column], separator: str, decimal: str | None) -> M
         state_names=state_names,
         action_names=action_names,
     )
-
-
-def _refuse(column: Column, bad: np.ndarray, problem: str) -> None:
-    if bad.any():
-        raise column.select(np.arange(len(bad)) == np.argmax(bad)).error(0, problem)
 
 
 def _loosely(label: Hashable) -> str:
@@ -129,7 +125,7 @@ def _refuse_near_twins(
                     f"differs from {quote(labels[twin])} only in case, spaces or leading zeros; "
                     "spell them alike, or rename one"
                 )
-                _refuse(column, indices == index, problem)
+                column.refuse(indices == index, problem)
 
 
 def _nearest(label: Hashable, labels: list[Hashable], usable: np.ndarray) -> str:

@@ -49,11 +49,13 @@ class Column:
     codes: np.ndarray
     lines: np.ndarray
 
-    def error(self, code: int, problem: str) -> ValueError:
-        """An error about the first cell that holds `texts[code]`."""
-        line, text = self.lines[np.argmax(self.codes == code)], self.texts[code]
-        cell = f"{self.name} {quote(text)}" if text else self.name
-        return ValueError(f"line {line}: {cell} {problem}")
+    def refuse(self, bad: np.ndarray, problem: str) -> None:
+        """Raises, naming the cell and its line, at the first row where `[rows]` `bad` holds."""
+        if bad.any():
+            row = np.argmax(bad)
+            text = self.texts[self.codes[row]]
+            cell = f"{self.name} {quote(text)}" if text else self.name
+            raise ValueError(f"line {self.lines[row]}: {cell} {problem}")
 
     def blank(self) -> np.ndarray:
         """`[rows]`, whether the cell is empty."""
