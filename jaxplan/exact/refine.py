@@ -1,0 +1,178 @@
+"""Policy iteration that is accurate in each state on its own.
+
+Values are held as two floats and every step solves for the change that the residual asks for, so
+the result is not limited by the rounding of the values or by the accuracy of one linear solve.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxplan.operators.block import Block, add_exactly
+from jaxplan.operators.greedy import greedy
+from jaxplan.operators.lanes import every, largest, pick, smallest, some, where_lanes
+from jaxplan.operators.linear import ROUNDS, solve_chain
+from jaxplan.operators.reach import can_reach
+
+# A residual this small a share of `leak * value` cannot add up along any path that a float spans.
+_SHARE_OF_VALUE = 1e-3
+_IDLE_LIMIT = 6
+
+
+class Refined(NamedTuple):
+    """Where the iteration ended.
+
+    Attributes:
+        values: the nearest floats `[S, L]`, and what they leave over.
+        policy: `[S, L]`.
+        advantages: `[A, S, L]`, for `values`.
+        error: `[A, S, L]`, the most that rounding has moved each advantage.
+        looping: `[S, L]`, the states where a loop that gains was found.
+        loop_policy: `[S, L]`, the actions that keep to those loops.
+        iterations: `[L]`, linear solves.
+        settled: `[L]`, whether the residuals are as small as was asked.
+    """
+
+    values: tuple[Array, Array]
+    policy: Array
+    advantages: Array
+    error: Array
+    looping: Array
+    loop_policy: Array
+    iterations: Array
+    settled: Array
+
+
+class _State(NamedTuple):
+    result: Refined
+    least_excess: Array
+    idle: Array
+    active: Array
+
+
+def refine(
+    block: Block,
+    values: Array,
+    policy: Array,
+    *,
+    tolerance: ArrayLike = 0.0,
+    share: ArrayLike = 0.0,
+    bias: ArrayLike = 0.0,
+    limit: ArrayLike,
+    may_loop: bool,
+    find_loops: bool = False,
+) -> Refined:
+    """Improves `values` and `policy` until no residual exceeds its tolerance and rounding.
+
+    Args:
+        block: the models.
+        values: where to start.
+        policy: where to start. It must surely end.
+        tolerance: `[S, L]`, the residual that is acceptable.
+        share: `[L]`, the relative error in the values that is also acceptable.
+        bias: 1 for values that are surely too high, -1 for surely too low, 0 for the nearest.
+        limit: `[L]`, the most linear solves.
+        may_loop: whether some pairs have no leak. A policy that might not end is never adopted.
+        find_loops: whether to note the loops that gain, and to stop in them from then on. The last
+            action must be that of `Block.with_stop`.
+    """
+    actions, states, lanes = block.shape
+    unit, tiny = block.unit, jnp.finfo(values.dtype).tiny
+    no_leak = block.allowed & (block.leak == 0)
+
+    def body(state: _State) -> _State:
+        old = state.result
+        advantages, error = block.advantages(old.values)
+        height = abs(old.values[0])
+        # Numbers below `tiny` are flushed to zero, except in a state where all is exactly zero.
+        error += jnp.where((height > 0) | (block.size > 0), tiny * block.roundings, 0)
+        slack = tolerance + (_SHARE_OF_VALUE * share * block.leak + 4 * unit**2) * height + error
+        residuals = advantages + bias * (slack + error)
+        own, own_slack = pick(residuals, old.policy), pick(slack, old.policy)
+        level = abs(own) <= own_slack
+        evaluated = every(level)
+
+        # Where nothing leaks, what is left in the values can pass for an advantage.
+        doubt = slack + jnp.where(no_leak & (bias == 0), 256 * unit**2 * height, 0)
+        best = greedy(residuals - doubt)
+        gain = pick(residuals - doubt, best) - jnp.where(level, 0, own)
+        # Switching on rough values is faster, but it can close loops and need not come to an end.
+        careful = some(some(no_leak)) | (old.iterations > states + 64)
+        switch = (gain > 0) & ~old.looping & (evaluated | ~careful) & state.active
+        policy = jnp.where(switch, best, old.policy)
+        looping, loop_policy = old.looping, old.loop_policy
+        if may_loop:
+            strength = gain / (pick(doubt, best) + tiny)
+            policy, trapped = _open_loops(block, old.policy, policy, strength, find_loops)
+            if find_loops:
+                looping, loop_policy = looping | trapped, jnp.where(trapped, policy, loop_policy)
+                policy = jnp.where(trapped, actions - 1, policy)
+        changed = some((policy != old.policy) | (looping != old.looping))
+
+        excess = largest(abs(own) / (own_slack + tiny))
+        nearer = changed | (excess < state.least_excess / 2)
+        least_excess = jnp.where(changed, jnp.inf, jnp.where(nearer, excess, state.least_excess))
+        idle = jnp.where(nearer | (excess == jnp.inf), 0, state.idle + 1)
+        settled = evaluated & ~changed
+        within_limits = (old.iterations < limit) & (old.iterations < 1000 + 8 * states)
+        active = state.active & ~settled & (idle < _IDLE_LIMIT) & within_limits
+        active &= every(jnp.isfinite(own))
+        policy = jnp.where(active, policy, old.policy)
+
+        def step() -> tuple[Array, Array]:
+            chain = block.follow(policy)
+            thorough = (active & (~changed | (old.iterations % 8 == 7))).any()
+            change = solve_chain(
+                chain,
+                pick(residuals, policy),
+                jnp.where(active, pick(slack, policy) / 2 + tiny, jnp.inf),
+                rounds=jnp.where(thorough, ROUNDS, 0),
+                fall_back=True,
+            )
+            # No solve arrives at exactly zero, which is the only tolerable value without rewards.
+            paid = can_reach(chain, chain.size[0] > 0)
+            moved = where_lanes(paid, add_exactly(old.values, change), (0.0, 0.0))
+            return where_lanes(active, moved, old.values)
+
+        values = jax.lax.cond(active.any(), step, lambda: old.values)
+        iterations = old.iterations + active
+        settled = jnp.where(state.active, settled, old.settled)
+        new = Refined(values, policy, advantages, error, looping, loop_policy, iterations, settled)
+        return _State(new, least_excess, idle, active)
+
+    pairs = jnp.zeros(block.shape, values.dtype)
+    count, no = jnp.zeros(lanes, jnp.int32), jnp.zeros(lanes, bool)
+    nowhere = jnp.zeros(values.shape, bool)
+    start = Refined((values, 0 * values), policy, pairs, pairs, nowhere, policy, count, no)
+    state = _State(start, jnp.full(lanes, jnp.inf, values.dtype), count, ~no)
+    return jax.lax.while_loop(lambda state: state.active.any(), body, state).result
+
+
+def _open_loops(
+    block: Block, old: Array, new: Array, strength: Array, keep_paying: bool
+) -> tuple[Array, Array]:
+    """Undoes the weakest switches until the policy ends again.
+
+    In exact arithmetic, only a loop that gains can be closed by a strict improvement.
+
+    Returns:
+        The policy, and the states from which it never ends. With `keep_paying` those are the ones
+        that lead only to loops with a positive reward; otherwise there are none.
+    """
+
+    def undo(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        policy = state[0]
+        chain = block.follow(policy)
+        trapped = suspect = ~can_reach(chain, chain.leak[0] > 0)
+        if keep_paying:
+            suspect = trapped & ~can_reach(chain, chain.rewards[0] > 0)
+        suspect &= policy != old
+        weakest = smallest(jnp.where(suspect, strength, jnp.inf))
+        undone = suspect & (strength <= 2 * weakest)
+        return jnp.where(undone, old, policy), trapped, undone.any()
+
+    start = (new, jnp.zeros(new.shape, bool), (new != old).any())
+    return jax.lax.while_loop(lambda state: state[2], undo, start)[:2]

@@ -1,0 +1,152 @@
+"""The job behind every infinite-horizon solver: `bracket` for all, `certify` for those left."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxplan.exact import methods, undiscounted
+from jaxplan.exact.bracket import bracket
+from jaxplan.exact.certify import certify
+from jaxplan.exact.methods import Method
+from jaxplan.exact.problem import (
+    NO_LIMIT,
+    Problem,
+    blank_invalid,
+    block_of,
+    layout_of,
+    start_values,
+    under_policy,
+)
+from jaxplan.exact.solution import Solution
+from jaxplan.models.numerics import is_traced
+from jaxplan.models.status import Status
+from jaxplan.operators.batching import Arrays, map_members, run_job
+from jaxplan.operators.block import Block, finite_part
+from jaxplan.operators.greedy import action_gap
+from jaxplan.operators.lanes import largest, smallest, some
+
+# A model that leaks less than this is first solved at the stand-in discount, for a good start.
+_LEAST_LEAK = 4e-6
+_STAND_IN_DISCOUNT = 0.9999
+
+
+class Options(NamedTuple):
+    """What a job is compiled for. `may_be_one` is false if no discount can be 1."""
+
+    method: Method
+    may_be_one: bool
+
+
+def run_stages(problem: Problem, method: Method) -> Solution:
+    """Solves `problem`, or evaluates its policy if it has one."""
+    options = Options(method, problem.may_be_one)
+    return Solution(**run_job(solve_job, problem.arrays(), options, differentiable=False))
+
+
+def solve_job(arrays: Arrays, options: Options) -> Arrays:
+    """The fields of a `Solution`."""
+    products = options.method in (methods.fastest, methods.value_iteration)
+    first = map_members(_first_stage, arrays, options.method, layout_of(arrays, products))
+    wanted = first["status"] == int(Status.PRECISION_LIMIT)
+    if not is_traced(wanted) and not wanted.any():
+        return first
+
+    carried = {name: first[name] for name in ("values", "error_bound", "iterations")}
+    arrays = arrays | carried | {"incumbent": first["policy"]}
+    second = map_members(_second_stage, arrays, options.may_be_one, layout_of(arrays), wanted)
+    xp: Any = np if isinstance(wanted, np.ndarray | np.bool_) else jnp
+    return {
+        name: xp.where(wanted[(...,) + (None,) * (array.ndim - wanted.ndim)], second[name], array)
+        for name, array in first.items()
+    }
+
+
+def _first_stage(arrays: Arrays, method: Method) -> Arrays:
+    """Brackets the values. The members that need the second stage get `PRECISION_LIMIT`."""
+    block = under_policy(block_of(arrays), arrays)
+    stand_in = smallest(smallest(jnp.where(block.allowed, block.leak, 1))) < _LEAST_LEAK
+    whole = block_of(arrays, jnp.where(stand_in, _STAND_IN_DISCOUNT, arrays["discount"]))
+    block = under_policy(whole, arrays)
+    max_iterations = arrays.get("max_iterations", NO_LIMIT)
+    result = bracket(
+        block,
+        method,
+        start_values(block, arrays),
+        arrays.get("incumbent"),
+        rtol=arrays["rtol"],
+        atol=arrays["atol"],
+        max_iterations=max_iterations,
+        sweeps=arrays.get("sweeps", jnp.int32(1)),
+    )
+    capped = result.iterations >= max_iterations
+    converged = result.converged & ~stand_in
+    # The second stage needs the stand-in's own bound, to tell its values from their error.
+    bound = jnp.where(
+        stand_in & capped | jnp.isnan(result.error_bound), jnp.inf, result.error_bound
+    )
+    results = {
+        "values": result.values,
+        "policy": result.policy,
+        "action_gap": result.action_gap if block is whole else _gap(whole, result.values),
+        "error_bound": bound,
+        "iterations": result.iterations,
+        "status": _status(converged, capped),
+    }
+    return blank_invalid(arrays, results)
+
+
+def _second_stage(arrays: Arrays, may_be_one: bool) -> Arrays:
+    whole = block_of(arrays)
+    block = under_policy(whole, arrays).with_counted_roundings()
+    shape, actions = block.shape[1:], block.shape[0]
+    values = jnp.broadcast_to(finite_part(arrays["values"]), shape)
+    values = jnp.where(abs(values) > 2 * arrays["error_bound"], values, 0)
+    policy = jnp.broadcast_to(arrays["incumbent"], shape)
+    limit = arrays.get("max_iterations", NO_LIMIT) - arrays["iterations"]
+
+    finite_block, states = block, None
+    if may_be_one:
+        block = undiscounted.with_stops(block)
+        states = undiscounted.sort_states(block, values, policy)
+        finite_block, policy = block.replace(allowed=states.allowed), states.policy
+        values = jnp.where(states.limits == 0, values, 0)
+    (solution, error, _), converged = certify(
+        finite_block,
+        values,
+        policy,
+        rtol=arrays["rtol"],
+        atol=arrays["atol"],
+        limit=limit,
+        avoidable=None if states is None else states.avoidable,
+    )
+    values, policy, scores = solution.values[0], solution.policy, solution.advantages
+    capped = solution.iterations >= limit
+    status, bound = _status(converged, capped), largest(error)
+    if states is not None:
+        policy = undiscounted.real_actions(block, states, policy, abs(values) <= error)
+        values += states.limits
+        doubtful = ~states.sure | (states.avoidable & ~solution.settled)
+        bound = jnp.where(doubtful, jnp.inf, bound)
+        unbounded = some(states.limits != 0) & ~doubtful
+        status = jnp.where(unbounded, int(Status.UNBOUNDED), _status(converged & ~doubtful, capped))
+        scores = jnp.where(states.limits == 0, scores[:actions], jnp.nan)
+    following = "policy" in arrays or "weights" in arrays
+    return {
+        "values": values,
+        "policy": policy,
+        "action_gap": _gap(whole, values) if following else action_gap(scores),
+        "error_bound": bound,
+        "iterations": arrays["iterations"] + solution.iterations,
+        "status": status,
+    }
+
+
+def _status(converged: Array, capped: Array) -> Array:
+    failure = jnp.where(capped, int(Status.MAX_ITERATIONS), int(Status.PRECISION_LIMIT))
+    return jnp.where(converged, int(Status.CONVERGED), failure).astype(jnp.int32)
+
+
+def _gap(block: Block, values: Array) -> Array:
+    return jnp.where(jnp.isfinite(values), action_gap(block.q_values(values)), jnp.nan)

@@ -1,0 +1,211 @@
+"""The Bellman backup, for a few members of a batch side by side."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxplan.models.numerics import long_sum
+from jaxplan.operators.lanes import LONGEST_UNROLLED, pick, total
+from jaxplan.operators.tables import Lists, Matrix, Table
+
+# Covers the handful of operations in a backup outside its sum over outcomes.
+_FIXED_ROUNDINGS = 12
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """L models, each with its discount. Arrays broadcast to `[A, S, L]`.
+
+    Attributes:
+        table: the outcomes that do not end the episode.
+        rewards: expected.
+        size: the expected absolute reward.
+        leak: `1 - discount + discount * (chance of ending)`. It is stored because a rare ending
+            is lost in `1 - sum(probabilities)`.
+        factor: the discount, or 0 where the table's row does not apply.
+        allowed: bool.
+        roundings: how many roundings a sum over a pair's outcomes can meet.
+    """
+
+    table: Table
+    rewards: Array
+    size: Array
+    leak: Array
+    factor: Array
+    allowed: Array
+    roundings: Any
+
+    @classmethod
+    def build(cls, arrays: dict[str, Array], discount: Array) -> "Block":
+        """The block of a model's arrays, each with lanes as a last axis, and `discount` `[L]`."""
+        probabilities, rewards = arrays["probabilities"], arrays["rewards"]
+        ending = arrays.get("termination", jnp.zeros((1, 1, 1), rewards.dtype))
+        size = abs(rewards)
+        if "transition_rewards" in arrays:
+            paid = rewards[:, :, None] + arrays["transition_rewards"]
+            size = ending * size + long_sum(probabilities * abs(paid), 2)
+            rewards = ending * rewards + long_sum(probabilities * paid, 2)
+        if "done" in arrays:
+            ending = ending + long_sum(jnp.where(arrays["done"], probabilities, 0), 2)
+            probabilities = jnp.where(arrays["done"], 0, probabilities)
+        factor = discount[None, None]
+        leak = (1 - factor) + factor * ending
+        if "terminal" in arrays:
+            terminal = arrays["terminal"][:, None]
+            rewards, size, factor = (jnp.where(terminal, 0, a) for a in (rewards, size, factor))
+            leak = jnp.where(terminal, 1, leak)
+        allowed = arrays.get("allowed", jnp.ones((1, 1, 1), bool))
+
+        table: Table
+        successors = arrays.get("next_states")
+        if successors is None and probabilities.shape[-1] == 1 and len(rewards) > LONGEST_UNROLLED:
+            table = Matrix(probabilities[..., 0])
+        else:
+            table = jax.tree.map(
+                lambda a: a.transpose(1, 2, 0, 3), Lists(probabilities, successors)
+            )
+        pairs = (array.swapaxes(0, 1) for array in (rewards, size, leak, factor, allowed))
+        return cls(table, *pairs, table.fold_depth + _FIXED_ROUNDINGS)  # type: ignore[call-arg]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """A, S and L."""
+        return len(self.rewards), self.table.shape[1], self.factor.shape[-1]
+
+    @property
+    def unit(self) -> float:
+        """The largest relative error of one rounding."""
+        return float(np.finfo(self.rewards.dtype).eps) / 2
+
+    def replace(self, **fields: Any) -> "Block":
+        """The same block with other `fields`."""
+        return dataclasses.replace(self, **fields)
+
+    def expect(self, values: Array) -> Array:
+        """The discounted expectation of the next state's value."""
+        return self.factor * self._all_actions(self.table.expect(values))
+
+    def touches(self, states: Array) -> Array:
+        """Whether each pair can lead into the mask `states`."""
+        return self.expect(states.astype(self.rewards.dtype)) > 0
+
+    def mask(self, scores: Array) -> Array:
+        """`scores`, with -inf where the action is not allowed."""
+        return jnp.where(self.allowed, scores, -jnp.inf)
+
+    def comparable(self, scores: Array) -> Array:
+        """`scores` in which even an allowed action worth -inf or NaN beats a forbidden one."""
+        lowest = jnp.finfo(scores.dtype).min
+        return self.mask(jnp.nan_to_num(scores, nan=lowest / 2, neginf=lowest))
+
+    def q_values(self, values: Array) -> Array:
+        """Action values, given next values that need not be finite."""
+        return self.mask(self.rewards + self.expect(finite_part(values)) + self.infinities(values))
+
+    def infinities(self, values: Array) -> Array:
+        """What the infinite and NaN `values` add to each pair. Probability 0 adds nothing."""
+        zeros = jnp.zeros(self.shape, values.dtype)
+
+        def spread() -> Array:
+            rises = jnp.where(self.touches(~(values < jnp.inf)), jnp.inf, zeros)
+            return rises - jnp.where(self.touches(~(values > -jnp.inf)), jnp.inf, zeros)
+
+        return jax.lax.cond(jnp.isfinite(values).all(), lambda: zeros, spread)
+
+    def advantages(
+        self, values: tuple[Array, Array], base: tuple[Array, Array] | None = None
+    ) -> tuple[Array, Array]:
+        """Action values less `base`, and a bound on the rounding error of each.
+
+        Values are pairs of floats to be added, and `base` defaults to `values`. Summing the
+        differences between states, not the values, keeps the error in proportion to the rewards
+        that change hands in one step, however large the values are.
+        """
+
+        def term(probability: Array, there: Any, here: Any) -> tuple[Array, Array]:
+            high, low = there[0] - here[0], there[1] - here[1]
+            return probability * (high + low), probability * (abs(high) + abs(low))
+
+        high, low = base = values if base is None else base
+        change, spread = (
+            self.factor * self._all_actions(part) for part in self.table.fold(term, values, base)
+        )
+        advantages = (self.rewards - self.leak * high) + change - self.leak * low
+        # A row is taken to sum to exactly 1, which moves all its terms in the same proportion.
+        whole = abs(change) + self.size + self.leak * abs(high)
+        error = (self.roundings - _FIXED_ROUNDINGS + 4) * spread + self.roundings * whole
+        return self.mask(advantages), self.unit * error
+
+    def with_counted_roundings(self) -> "Block":
+        """The same block with a tighter `roundings`, since adding zero is exact."""
+        if isinstance(self.table, Lists):
+            return self
+        terms = self.table.fold(lambda p, *_: (p > 0).astype(p.dtype), None)
+        spare = jnp.maximum(self.table.fold_depth - terms - 1, 0)
+        return self.replace(roundings=self.roundings - spare)
+
+    def with_stop(self, where: Array) -> "Block":
+        """The block with one more action, allowed `where`, that ends the episode for nothing."""
+        actions, states, _ = self.shape
+
+        def extend(array: Any, last: Any) -> Array:
+            dtype = bool if last is where else self.rewards.dtype
+            lanes = max(np.shape(array)[-1:] + np.shape(last)[-1:] + (1,))
+            parts = [(array, (actions, states, lanes)), (last, (1, states, lanes))]
+            return jnp.concatenate([jnp.broadcast_to(jnp.asarray(a, dtype), s) for a, s in parts])
+
+        return Block(
+            self.table,
+            extend(self.rewards, 0),
+            extend(self.size, 0),
+            extend(self.leak, 1),
+            extend(self.factor, 0),
+            extend(self.allowed, where),
+            extend(self.roundings, _FIXED_ROUNDINGS) if np.ndim(self.roundings) else self.roundings,
+        )
+
+    def follow(self, policy: Array) -> "Block":
+        """The block with the single action `policy` `[S, L]`."""
+        table = self.table.follow(jnp.minimum(policy, self.table.shape[0] - 1))
+        rewards, size, leak, factor, roundings = (
+            pick(array, policy)[None] if np.ndim(array) else array
+            for array in (self.rewards, self.size, self.leak, self.factor, self.roundings)
+        )
+        return Block(table, rewards, size, leak, factor, jnp.ones((1, 1, 1), bool), roundings)
+
+    def mix(self, weights: Array) -> "Block":
+        """The block with a single action that draws among the others with `weights`."""
+        rewards, size, leak = (
+            total(weights * array)[None] if len(array) > 1 else array
+            for array in (self.rewards, self.size, self.leak)
+        )
+        table = self.table.mix(weights)
+        roundings = max(table.fold_depth + _FIXED_ROUNDINGS, self.roundings) + len(weights) + 2
+        return Block(table, rewards, size, leak, self.factor, jnp.ones((1, 1, 1), bool), roundings)
+
+    def _all_actions(self, result: Array) -> Array:
+        """A result of the table's, with zeros for the action that `with_stop` adds."""
+        missing = len(self.rewards) - len(result)
+        return jnp.pad(result, ((0, missing), (0, 0), (0, 0))) if missing else result
+
+
+def finite_part(values: Array) -> Array:
+    """`values` with zeros for infinities and NaN."""
+    return jnp.where(jnp.isfinite(values), values, 0)
+
+
+def add_exactly(values: tuple[Array, Array], change: Array) -> tuple[Array, Array]:
+    """A pair of floats plus `change`, as the nearest float and what that leaves over."""
+
+    def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+        rounded = a + b
+        part = rounded - a
+        return rounded, (a - (rounded - part)) + (b - part)
+
+    high, lost = two_sum(values[0], change)
+    return two_sum(high, lost + values[1])

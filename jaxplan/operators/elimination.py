@@ -1,0 +1,62 @@
+"""Direct solution of `x = rhs + moves @ x`, where each row of `moves` sums to `1 - leak`.
+
+The diagonal of `moves` is never read. It follows from `leak` and the rest of the row, by sums
+alone, so that a leak far below the rounding of 1 still counts in full.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxplan.operators.lanes import LONGEST_UNROLLED, total
+
+_LONGEST_UNROLLED_ELIMINATION = 4
+
+
+def solve_directly(moves: Array, leak: Array, rhs: Array) -> Array:
+    """`x` `[S, L]`, given `moves` `[S, S, L]` and `leak` and `rhs` `[S, L]`."""
+    size, lanes = rhs.shape
+    moves, leak = jnp.broadcast_to(moves, (size, size, lanes)), jnp.broadcast_to(leak, rhs.shape)
+    if size <= LONGEST_UNROLLED:
+        return _eliminate(moves, leak, rhs)
+    solution, sound = jax.vmap(_factor_and_solve, -1, -1)(moves, leak, rhs)
+    return jax.lax.cond(sound.all(), lambda: solution, lambda: _eliminate(moves, leak, rhs))
+
+
+def _eliminate(moves: Array, leak: Array, rhs: Array) -> Array:
+    """Gauss-Jordan elimination without a subtraction, after Grassmann, Taksar and Heyman (1985).
+
+    It is accurate however slowly the chain leaks.
+    """
+    size = len(rhs)
+    columns = jnp.arange(size + 2)[:, None]
+
+    def remove(state: Array, system: Array) -> Array:
+        row = jnp.where(columns == state, 0, system[state])
+        row = row * (1 / total(row[:-1]))
+        others = jnp.where(columns == state, 0, system) + system[:, state, None] * row
+        return jnp.where(columns[:size, None] == state, row, others)
+
+    system = jnp.concatenate([moves, leak[:, None], rhs[:, None]], axis=1)
+    unroll = size <= _LONGEST_UNROLLED_ELIMINATION
+    return jax.lax.fori_loop(0, size, remove, system, unroll=unroll)[:, -1]
+
+
+def _factor_and_solve(moves: Array, leak: Array, rhs: Array) -> tuple[Array, Array]:
+    """One member's solution by LU, and whether it can be trusted to a digit at least.
+
+    Exchanging rows would carry the rounding of a huge value into states that cannot reach it.
+    The transpose needs no exchange, as its columns are dominated by the diagonal, and a slight
+    grading of its rows keeps rounding from deciding a tie the other way.
+    """
+    states = jnp.arange(len(rhs), dtype=jnp.int32)
+    diagonal = states[:, None] == states
+    elsewhere = jnp.where(diagonal, 0, moves)
+    grading = jnp.exp(-1e-4 * states.astype(rhs.dtype))
+    matrix = jnp.where(diagonal, (leak + elsewhere.sum(1))[:, None], -elsewhere) * grading
+    factors, pivots, _ = jax.lax.linalg.lu(matrix.T)
+    # The right-hand side `leak` has the solution 1, which tests the factors.
+    both = jnp.stack([rhs, leak])
+    both = jax.lax.linalg.triangular_solve(factors, both, lower=False)
+    both = jax.lax.linalg.triangular_solve(factors, both, lower=True, unit_diagonal=True) * grading
+    return both[0], ((pivots == states) & (abs(both[1] - 1) < 0.05)).all()

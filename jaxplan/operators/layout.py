@@ -1,0 +1,55 @@
+"""How many members of a batch to solve side by side."""
+
+import dataclasses
+import math
+
+from jax import Array
+
+from jaxplan.models.validate import RANKS
+from jaxplan.operators.lanes import LONGEST_UNROLLED, on_cpu
+
+_CACHED_ENTRIES = 2**14
+_ACCELERATOR_ENTRIES = 2**27
+_MOST_CPU_LANES = 256
+_MOST_PRODUCT_LANES = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How a batch is cut into chunks.
+
+    Attributes:
+        lanes: the most members in a chunk.
+        shared: the arrays in which the members of a chunk must not differ.
+    """
+
+    lanes: int
+    shared: tuple[str, ...] = ()
+
+
+def choose_layout(arrays: dict[str, Array], members: int, products: bool) -> Layout:
+    """The layout for a model's `arrays`.
+
+    On a CPU, members go one at a time, so that none waits for another, unless they are so small
+    that only a row of them fills a vector register. An accelerator takes as many as fit.
+
+    Args:
+        arrays: with batch axes first.
+        members: the size of the batch.
+        products: whether the kernel can serve lanes that share a dense table, as a `Matrix`.
+    """
+    table = arrays["probabilities"]
+    states, actions, outcomes = table.shape[-RANKS["probabilities"] :]
+    entries = states * actions * outcomes
+    if states <= LONGEST_UNROLLED and on_cpu():
+        return Layout(max(1, min(_MOST_CPU_LANES, _CACHED_ENTRIES // entries)))
+    tables = math.prod(table.shape[:-3])
+    if "next_states" not in arrays and states > LONGEST_UNROLLED and tables < members:
+        if not products:
+            return Layout(1)
+        # Rewards that depend on the outcome are as large as the table while they are summed.
+        paid = ("transition_rewards", "rewards") if "transition_rewards" in arrays else ()
+        shared = ("probabilities", *paid)
+        fitting = max(1, _ACCELERATOR_ENTRIES // (8 * states * actions))
+        return Layout(_MOST_PRODUCT_LANES if on_cpu() else fitting, shared)
+    return Layout(1 if on_cpu() else max(1, _ACCELERATOR_ENTRIES // (2 * entries + 32 * states)))

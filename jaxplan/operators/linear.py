@@ -1,0 +1,90 @@
+"""The linear solve behind policy evaluation: `x = rhs + discount * P @ x` for one-action blocks."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxplan.operators.block import Block
+from jaxplan.operators.elimination import solve_directly
+from jaxplan.operators.krylov import solve_iteratively
+from jaxplan.operators.lanes import total
+from jaxplan.operators.tables import Lists
+
+SWEEPS = 16
+ROUNDS = 11
+
+_LARGEST_ALWAYS_DIRECT = 64
+_MOST_FALLBACK_ENTRIES = 2048**2
+_ROUNDS_BEFORE_FALLBACK = 5
+
+
+def is_direct(block: Block) -> bool:
+    """Whether `solve_chain` eliminates, and so ignores its limits on effort."""
+    sparse = isinstance(block.table, Lists) and block.table.successors is not None
+    return not sparse or block.shape[1] <= _LARGEST_ALWAYS_DIRECT
+
+
+def solve_chain(
+    chain: Block,
+    rhs: Array,
+    tolerance: Array,
+    *,
+    sweeps: ArrayLike = SWEEPS,
+    rounds: ArrayLike = ROUNDS,
+    fall_back: bool = False,
+    transposed: bool = False,
+) -> Array:
+    """An approximate solution `[S, L]`. Callers check the true residual, and solve again for it.
+
+    Args:
+        chain: a block with one action.
+        rhs: `[S, L]`.
+        tolerance: the residual that is enough in each state.
+        sweeps: plain sweeps that a large sparse chain starts with.
+        rounds: the most rounds of Krylov steps after those.
+        fall_back: whether to eliminate if those fail and the chain is small enough.
+        transposed: whether to solve with the transpose of P.
+    """
+
+    def oriented(linear: Callable[[Array], Array]) -> Callable[[Array], Array]:
+        if not transposed:
+            return linear
+        transpose = jax.vjp(linear, rhs)[1]
+        return lambda vector: transpose(vector)[0]
+
+    def eliminate() -> Array:
+        moves = chain.table.scaled(chain.factor[0]).square()
+        return oriented(lambda vector: solve_directly(moves, chain.leak[0], vector))(rhs)
+
+    if is_direct(chain):
+        return eliminate()
+
+    table, leaving = _without_long_stays(chain)
+    fall_back &= len(rhs) * rhs.size <= _MOST_FALLBACK_ENTRIES
+    scale = 1 if transposed else leaving
+    solution, met = solve_iteratively(
+        oriented(lambda vector: table.expect(vector)[0]),
+        rhs / scale,
+        tolerance / scale,
+        sweeps,
+        jnp.minimum(rounds, _ROUNDS_BEFORE_FALLBACK) if fall_back else rounds,
+    )
+    solution = solution / leaving if transposed else solution
+    if not fall_back:
+        return solution
+    return jax.lax.cond(met | (jnp.asarray(rounds) == 0), lambda: solution, eliminate)
+
+
+def _without_long_stays(chain: Block) -> tuple[Lists, Array]:
+    """The discounted table with each long stay in a state made one step, and the rate of leaving."""
+    assert isinstance(chain.table, Lists)
+    table = chain.table.scaled(chain.factor[0])
+    stays = table.successors == jnp.arange(chain.shape[1], dtype=jnp.int32)[:, None]
+    leaving = chain.leak[0] + total(jnp.where(stays, 0, table.probabilities)[0])
+    sticky = leaving < 0.02
+    leaving = jnp.where(sticky, leaving, 1)
+    probabilities = jnp.where(stays & sticky, 0, table.probabilities) / leaving
+    return Lists(probabilities, table.successors), leaving
