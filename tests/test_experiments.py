@@ -1,0 +1,72 @@
+import importlib
+import runpy
+import sys
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parents[1]
+FOLDER = ROOT / "experiments"
+
+# Each script's arguments, and how many figures it checks.
+SCRIPTS = {
+    "bakery.py": ([], 2),
+    "evaluation_cost.py": (["--states", "40", "--repeats", "1"], 3),
+    "overtime.py": ([], 6),
+    "taxi_discounts.py": ([], 4),
+    "taxi_evaluation.py": ([], 10),
+    "taxi_policy_iteration.py": ([], 14),
+    "taxi_value_iteration.py": ([], 5),
+}
+
+
+@pytest.fixture
+def comparison(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    return importlib.import_module("comparison")
+
+
+@pytest.mark.usefixtures("comparison")
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_every_figure_is_as_expected(script, monkeypatch, capsys):
+    arguments, num_figures = SCRIPTS[script]
+    monkeypatch.setattr(sys, "argv", [script, *arguments])
+    runpy.run_path(str(FOLDER / script), run_name="__main__")
+    assert capsys.readouterr().out.count("  ok\n") == num_figures
+
+
+def test_every_script_is_tested_and_documented():
+    scripts = {path.name for path in FOLDER.glob("[!_]*.py")} - {"comparison.py"}
+    assert scripts == set(SCRIPTS)
+    manual = (ROOT / "docs" / "experiments.md").read_text(encoding="utf-8")
+    assert {script for script in scripts if script not in manual} == set()
+
+
+@pytest.mark.parametrize(
+    ("found", "expected", "decimals", "matches"),
+    [
+        ([1.234, 1.226], (1.23, 1.23), 2, True),
+        ([1.23, 1.236], (1.23, 1.23), 2, False),
+        (np.nan, 1.23, 2, False),
+        ([], 1.23, 2, False),
+        (-np.inf, np.inf, None, False),
+        (228, 229, None, False),
+        ("stand", "cruise", None, False),
+    ],
+)
+def test_a_figure_must_round_to_the_expected_one(comparison, found, expected, decimals, matches):
+    assert comparison.Figure("", found, expected, decimals).matches == matches
+
+
+def test_a_wrong_figure_is_shown_and_fails_the_script(comparison, capsys):
+    figures = [comparison.Figure("right", 2, 2), comparison.Figure("wrong", 0.5, 0.7, 2)]
+    with pytest.raises(SystemExit, match=r"not as expected: wrong$"):
+        comparison.run(lambda: figures)
+    assert capsys.readouterr().out.split()[-4:] == ["wrong", "0.50", "0.70", "DIFFERS"]
+
+
+def test_experiments_run_in_float64(comparison, capsys):
+    comparison.run(lambda: [comparison.Figure("dtype", str(jnp.ones(1).dtype), "float64")])
+    assert capsys.readouterr().out.split()[-3:] == ["float64", "float64", "ok"]
