@@ -45,8 +45,10 @@ def failure(discounts: np.ndarray, solution: Solution) -> str:
         where = f"discount {failed[0]}"
         if len(failed) > 1:
             where = f"{len(failed):,} discounts from {failed[0]} to {failed[-1]}"
-        parts.append(f"{status.name.lower().replace('_', ' ')} at {where}. {status.message}")
-    return " ".join(parts)
+        # The usual advice there, float64 or another tolerance, is not open to this command.
+        cause = "the error bound still holds" if code == Status.PRECISION_LIMIT else status.message
+        parts.append(f"{status.name.lower().replace('_', ' ')} at {where}: {cause}")
+    return ". ".join(parts)
 
 
 def values_table(mdp: MDP, values: np.ndarray, policy: np.ndarray) -> list[str]:
