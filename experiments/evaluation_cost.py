@@ -1,8 +1,8 @@
 """When is an exact evaluation worth its cost?
 
 Solving for a policy's values takes about S^3 / 3 multiplications, and one sweep of value iteration
-A * S^2. So with 1,000 states and 2 actions an evaluation should cost 167 sweeps. But elimination
-reuses what is in the cache, while a sweep reads the whole table for one multiplication an entry.
+A * S^2. So with 1,000 states and 2 actions an evaluation should cost 167 sweeps. But the two use
+the cache and the cores differently, so the count is only a guide.
 
 This times value iteration, policy iteration and modified policy iteration, which lies between the
 two, on a queue stored as a dense table. It prints what an evaluation really costs, and the discount
@@ -22,7 +22,7 @@ from comparison import Figure, print_table, run
 import jaxplan
 
 NUM_ACTIONS = 2
-DISCOUNTS = (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
+DISCOUNTS = (0.1, 0.5, 0.8, 0.9, 0.95, 0.99, 0.995, 0.999, 0.9999)
 METHODS: dict[str, Callable[..., jaxplan.Solution]] = {
     "value iteration": jaxplan.value_iteration,
     "modified, 5 sweeps": functools.partial(jaxplan.modified_policy_iteration, sweeps=5),
