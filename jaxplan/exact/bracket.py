@@ -94,9 +94,9 @@ def bracket(
             policy = jnp.where(first, first_policy, policy)
 
         own, size, steps = (pick(a, policy) for a in (advantages, block.size, horizon))
-        blur = rounding * (size + radius) * steps
+        blur = rounding * (size + radius)
         upper = largest(largest((advantages + rounding * (block.size + radius)) * horizon))
-        lower = smallest(own * steps - blur)
+        lower = smallest((own - blur) * steps)
         shift = jnp.where(uniform, (upper + lower) / 2, jnp.clip(0, lower, upper))
         slop = 2 * rounding * (abs(offset) + jnp.maximum(abs(upper), abs(lower)))
         bound = jnp.maximum(upper - shift, shift - lower) + slop
@@ -105,20 +105,21 @@ def bracket(
         scale = jnp.maximum(abs(offset + shift + relative) - bound, size + least - least / steps)
         tolerance = atol + rtol * smallest(jnp.where(inert, jnp.inf, scale))
         converged = bound <= tolerance
-        hopeful = bound > 2 * (largest(blur) + slop)
+        lift = jnp.where(uniform, shift, 0)
+        residual = own - lift / steps
+        hopeful = some(abs(residual) > blur + slop / steps) & (bound < jnp.inf)
         within_limits = (state.iterations < max_iterations) & (state.iterations < patience)
         active = state.active & ~converged & hopeful & within_limits
 
-        lift = jnp.where(uniform, shift, 0)
         now = Progress(
             policy,
-            own - lift / steps,
+            residual,
             own - pick(advantages, incumbent),
             active,
             state.iterations,
             bound,
             state.view.bound,
-            jnp.maximum(tolerance, largest(blur) + slop),
+            jnp.maximum(tolerance, rounding * radius / least_leak + slop),
             sweeps,
         )
 
@@ -156,7 +157,7 @@ def _centre(offset: Array, relative: Array) -> _Iterate:
 
 
 def _inert_states(block: Block) -> Array:
-    """The states that pay nothing and lead to no other. Their value is known, and needs no bound."""
+    """The states that pay nothing and lead to no other. They are worth exactly 0."""
     unpaid = every(~block.allowed | (block.size == 0))
     unpaid = jnp.broadcast_to(unpaid, block.shape[1:])
 

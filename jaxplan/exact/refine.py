@@ -9,7 +9,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxplan.operators.block import Block, add_exactly
 from jaxplan.operators.greedy import greedy
@@ -58,10 +57,10 @@ def refine(
     values: Array,
     policy: Array,
     *,
-    tolerance: ArrayLike = 0.0,
-    share: ArrayLike = 0.0,
-    bias: ArrayLike = 0.0,
-    limit: ArrayLike,
+    tolerance: Array | float = 0.0,
+    share: Array | float = 0.0,
+    bias: Array | float = 0.0,
+    limit: Array | int,
     may_loop: bool,
     find_loops: bool = False,
 ) -> Refined:
@@ -92,20 +91,21 @@ def refine(
         slack = tolerance + (_SHARE_OF_VALUE * share * block.leak + 4 * unit**2) * height + error
         residuals = advantages + bias * (slack + error)
         own, own_slack = pick(residuals, old.policy), pick(slack, old.policy)
-        level = abs(own) <= own_slack
+        over, under = (advantages + (bias * error + (bias + side) * slack) for side in (-1, 1))
+        level = (pick(over, old.policy) <= 0) & (pick(under, old.policy) >= 0)
         evaluated = every(level)
 
         # Where nothing leaks, what is left in the values can pass for an advantage.
-        doubt = slack + jnp.where(no_leak & (bias == 0), 256 * unit**2 * height, 0)
-        best = greedy(residuals - doubt)
-        gain = pick(residuals - doubt, best) - jnp.where(level, 0, own)
+        doubt = jnp.where(no_leak & (bias == 0), 256 * unit**2 * height, 0)
+        best = greedy(over - doubt)
+        gain = pick(over - doubt, best) - jnp.where(level, 0, own)
         # Switching on rough values is faster, but it can close loops and need not come to an end.
         careful = some(some(no_leak)) | (old.iterations > states + 64)
         switch = (gain > 0) & ~old.looping & (evaluated | ~careful) & state.active
         policy = jnp.where(switch, best, old.policy)
         looping, loop_policy = old.looping, old.loop_policy
         if may_loop:
-            strength = gain / (pick(doubt, best) + tiny)
+            strength = gain / (pick(slack + doubt, best) + tiny)
             policy, trapped = _open_loops(block, old.policy, policy, strength, find_loops)
             if find_loops:
                 looping, loop_policy = looping | trapped, jnp.where(trapped, policy, loop_policy)

@@ -125,8 +125,10 @@ def _second_stage(arrays: Arrays, may_be_one: bool) -> Arrays:
     capped = solution.iterations >= limit
     status, bound = _status(converged, capped), largest(error)
     if states is not None:
-        policy = undiscounted.real_actions(block, states, policy, abs(values) <= error)
-        values += states.limits
+        worthless = abs(values) <= finite_part(error)
+        policy, rests = undiscounted.real_actions(block, states, policy, worthless)
+        bound += largest(jnp.where(rests & (policy != solution.policy), abs(values) + error, 0))
+        values = jnp.where(rests, 0, values) + states.limits
         doubtful = ~states.sure | (states.avoidable & ~solution.settled)
         bound = jnp.where(doubtful, jnp.inf, bound)
         unbounded = some(states.limits != 0) & ~doubtful

@@ -9,7 +9,7 @@ further action that stops for 0. A loop gains, is level or loses, by its average
 - else -inf.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -64,7 +64,7 @@ def sort_states(block: Block, values: Array, policy: Array) -> Sorted:
     preferred = jnp.where(some(resting) & (values <= 0), stop, policy)
 
     # Searches in turn for: no risk of losing; a gain within that; a sure end; any chance to gain.
-    def search(safe: Array, index: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+    def search(safe: Array, index: Array) -> tuple[Array, Any]:
         pairs = jnp.where(index == 1, safe, usable)
         exits = jax.lax.select_n(
             index, *jnp.broadcast_arrays(ends | not_losing, gaining, ends, gaining)
@@ -102,7 +102,7 @@ def _find_loops(block: Block, lasting: Array) -> tuple[Array, Array, Array, Arra
     margin = 1e-12 if dtype == jnp.float64 else 2e-5
     size = abs(block.rewards)
 
-    def find(_: None, lean: Array) -> tuple[None, tuple[Array, Array, Array]]:
+    def find(_: None, lean: Array) -> tuple[None, Any]:
         allowed = lasting | chosen(stop, actions)
         result = refine(
             block.replace(rewards=block.rewards + lean * size, size=size, allowed=allowed),
@@ -118,8 +118,10 @@ def _find_loops(block: Block, lasting: Array) -> tuple[Array, Array, Array, Arra
     return looping[0], looping[0] | looping[1], policies[0], settled.all(0)
 
 
-def real_actions(block: Block, states: Sorted, policy: Array, worthless: Array) -> Array:
-    """`policy`, with its stops made into actions that rest.
+def real_actions(
+    block: Block, states: Sorted, policy: Array, worthless: Array
+) -> tuple[Array, Array]:
+    """`policy` with its stops made into actions that rest, and the states that rest for ever.
 
     Resting can lead on to other states that are `worthless`. Those rest too, or a detour that is
     worth 0 could join up with the rest into a loop that pays and charges for ever.
@@ -129,4 +131,4 @@ def real_actions(block: Block, states: Sorted, policy: Array, worthless: Array) 
     calm = can_stay(block, states.resting & (worthless | stops) & (states.limits == 0))
     resting = jnp.where(some(calm), calm, states.resting)
     keep = ~stops & (~some(calm) | pick(calm, policy))
-    return jnp.where(keep, policy, greedy(resting.astype(jnp.float32)))
+    return jnp.where(keep, policy, greedy(resting.astype(jnp.float32))), some(calm)

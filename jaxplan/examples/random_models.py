@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxplan.examples import parameters
 from jaxplan.models.checks import common_batch
+from jaxplan.models.keys import typed_keys
 from jaxplan.models.mdp import MDP
 
 
@@ -30,7 +31,7 @@ def random_mdp(
             The model is dense if this is None.
         termination: `[...]`, the chance of ending after each step.
     """
-    keys = _typed_keys(key)
+    keys = typed_keys(key)
     next_states, probabilities, rewards = _draw(
         keys,
         parameters.size("num_states", num_states),
@@ -46,15 +47,6 @@ def random_mdp(
     if next_states is None:
         return MDP.from_dense(probabilities, rewards, termination=ending)
     return MDP.from_sparse(next_states, probabilities, rewards, termination=ending)
-
-
-def _typed_keys(key: Array) -> Array:
-    dtype = getattr(key, "dtype", None)
-    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key):
-        return key
-    if dtype != jnp.uint32 or key.ndim == 0:
-        raise ValueError(f"key must come from jax.random.key(seed); found {key!r}")
-    return jax.random.wrap_key_data(key)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

@@ -18,7 +18,7 @@ from jax import Array
 
 from jaxplan.models import validate
 from jaxplan.models.checks import common_batch
-from jaxplan.models.numerics import is_traced
+from jaxplan.models.numerics import is_traced, working_dtype
 from jaxplan.operators.lanes import on_cpu
 from jaxplan.operators.layout import Layout
 
@@ -223,7 +223,7 @@ def _run_on_threads(
     # Every task has the same shape, whatever `count` is, so that there is one compilation.
     capacity = -(-len(members) // (threads * _TASKS_PER_THREAD))
     length = -(-count // (threads * _TASKS_PER_THREAD))
-    arrays, x64 = jax.device_put(arrays), jax.config.jax_enable_x64
+    arrays, x64 = jax.device_put(arrays), working_dtype() == np.float64
     lanes = members.shape[1]
 
     def task(first: int, chunks: int) -> Arrays:

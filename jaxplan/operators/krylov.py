@@ -21,7 +21,7 @@ _PATIENCE = 4
 
 
 def sweep(step: Step, rhs: Array, count: ArrayLike) -> Array:
-    """`count` sweeps from zero, of which the first gives `rhs`. Each lane may have its own count."""
+    """`count` sweeps from zero, of which the first gives `rhs`. Lanes may differ in count."""
     if jnp.size(count) == 1:
         return jax.lax.fori_loop(1, jnp.max(count), lambda _, x: rhs + step(x), rhs)
     return jax.lax.fori_loop(

@@ -79,7 +79,7 @@ def solve_chain(
 
 
 def _without_long_stays(chain: Block) -> tuple[Lists, Array]:
-    """The discounted table with each long stay in a state made one step, and the rate of leaving."""
+    """The discounted table with each long stay in a state made one step, and the exit rate."""
     assert isinstance(chain.table, Lists)
     table = chain.table.scaled(chain.factor[0])
     stays = table.successors == jnp.arange(chain.shape[1], dtype=jnp.int32)[:, None]
