@@ -78,7 +78,9 @@ def broken_promises(mdp, discounts, solution, policies=None, truth=None):
     discounts = np.broadcast_to(np.asarray(discounts, dtype), solution.status.shape)
     faults = {}
     fields = (solution.values, solution.policy, solution.error_bound, solution.status)
-    for member, (values, policy, bound, status) in enumerate(zip(*map(np.asarray, fields), strict=True)):
+    for member, (values, policy, bound, status) in enumerate(
+        zip(*map(np.asarray, fields), strict=True)
+    ):
         model = oracle.tabulate(mdp, member if mdp.batch_shape else ())
         earned, scale = oracle.evaluate(model, policy, discounts[member])
         if policies is not None:

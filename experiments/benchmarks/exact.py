@@ -44,7 +44,9 @@ def measure(row: str, size: float, seed: int) -> str:
         f"adds {memory / 1e6:,.0f} MB to {held / 1e6:,.0f} MB of model and results",
     ]
     for peer in peers:
-        apart = abs(peer.values - values[: len(peer.values)]).max(1) / tolerances[: len(peer.values)]
+        apart = (
+            abs(peer.values - values[: len(peer.values)]).max(1) / tolerances[: len(peer.values)]
+        )
         verdict = "" if apart.max() <= 2 else f"; it is off by {apart.max():.0f} tolerances"
         lines.append(
             f"  {peer.seconds * count / seconds:8.1f}x {peer.name}: "

@@ -20,7 +20,16 @@ from jaxplan.exact import methods
 from jaxplan.exact.methods import Method, Progress
 from jaxplan.operators.block import Block
 from jaxplan.operators.greedy import action_gap, greedy
-from jaxplan.operators.lanes import every, largest, pick, smallest, some, where_lanes
+from jaxplan.operators.lanes import (
+    every,
+    largest,
+    largest_of_each,
+    pick,
+    smallest,
+    some,
+    where_lanes,
+)
+from jaxplan.operators.tables import Matrix
 
 
 class Bracket(NamedTuple):
@@ -70,7 +79,6 @@ def bracket(
 ) -> Bracket:
     """Runs `method` from `values`, in lanes whose allowed pairs all have a positive leak."""
     lanes = block.shape[-1]
-    rounding = block.unit * (block.roundings + block.table.product_depth)
     horizon = 1 / block.leak
     least_leak = smallest(smallest(jnp.where(block.allowed, block.leak, 1)))
     uniform = least_leak == largest(largest(jnp.where(block.allowed, block.leak, 0)))
@@ -83,31 +91,37 @@ def bracket(
 
     def body(state: _State) -> _State:
         offset, relative, radius = state.iterate
-        advantages = block.mask(
-            (block.rewards - block.leak * offset) + (block.expect(relative) - relative)
-        )
+        ahead = _expect_unless_flat(block, relative, radius)
+        advantages = block.mask((block.rewards - block.leak * offset) + (ahead - relative))
         noise = 4 * block.unit * (radius + least_leak * abs(offset))
         incumbent = state.view.policy
-        first = state.iterations == 0
         policy = greedy(advantages, noise, incumbent if keeps_actions else None)
         if first_policy is not None:
-            policy = jnp.where(first, first_policy, policy)
+            policy = jnp.where(state.iterations == 0, first_policy, policy)
 
-        own, size, steps = (pick(a, policy) for a in (advantages, block.size, horizon))
-        blur = rounding * (size + radius)
-        upper = largest(largest((advantages + rounding * (block.size + radius)) * horizon))
-        lower = smallest((own - blur) * steps)
-        shift = jnp.where(uniform, (upper + lower) / 2, jnp.clip(0, lower, upper))
-        slop = 2 * rounding * (abs(offset) + jnp.maximum(abs(upper), abs(lower)))
-        bound = jnp.maximum(upper - shift, shift - lower) + slop
+        own, size, leak, steps = (
+            pick(a, policy) for a in (advantages, block.size, block.leak, horizon)
+        )
+        blur = block.backup_error(size, radius)
+        upper, below, minus_least = largest_of_each(
+            largest((advantages + block.backup_error(block.size, radius)) * horizon),
+            (blur - own) * steps,
+            -size * steps,
+        )
+        shift = jnp.where(uniform, (upper - below) / 2, jnp.clip(0, -below, upper))
+        reach = abs(offset) + jnp.maximum(abs(upper), abs(below))
+        slop = block.unit * (block.pair_roundings * reach + 2 * radius)
+        bound = jnp.maximum(upper - shift, shift + below) + slop
 
-        least = smallest(size * steps)
-        scale = jnp.maximum(abs(offset + shift + relative) - bound, size + least - least / steps)
-        tolerance = atol + rtol * smallest(jnp.where(inert, jnp.inf, scale))
-        converged = bound <= tolerance
         lift = jnp.where(uniform, shift, 0)
-        residual = own - lift / steps
-        hopeful = some(abs(residual) > blur + slop / steps) & (bound < jnp.inf)
+        residual = own - lift * leak
+        scale = jnp.maximum(abs(offset + shift + relative) - bound, size - (1 - leak) * minus_least)
+        minus_scale, beyond_rounding = largest_of_each(
+            jnp.where(inert, -jnp.inf, -scale), abs(residual) - blur - slop * leak
+        )
+        tolerance = atol - rtol * jnp.maximum(minus_scale, jnp.finfo(scale.dtype).min)
+        converged = bound <= tolerance
+        hopeful = (beyond_rounding > 0) & (bound < jnp.inf)
         within_limits = (state.iterations < max_iterations) & (state.iterations < patience)
         active = state.active & ~converged & hopeful & within_limits
 
@@ -119,7 +133,7 @@ def bracket(
             state.iterations,
             bound,
             state.view.bound,
-            jnp.maximum(tolerance, rounding * radius / least_leak + slop),
+            jnp.maximum(tolerance, block.backup_error(0 * radius, radius) / least_leak + slop),
             sweeps,
         )
 
@@ -150,10 +164,18 @@ def bracket(
     )
 
 
+def _expect_unless_flat(block: Block, relative: Array, radius: Array) -> Array:
+    """`block.expect`, sparing a large product at the usual start, where all values are equal."""
+    if not isinstance(block.table, Matrix):
+        return block.expect(relative)
+    flat = jnp.zeros(block.shape, relative.dtype)
+    return jax.lax.cond((radius == 0).all(), lambda: flat, lambda: block.expect(relative))
+
+
 def _centre(offset: Array, relative: Array) -> _Iterate:
-    high, low = largest(relative), smallest(relative)
-    middle = high / 2 + low / 2
-    return _Iterate(offset + middle, relative - middle, jnp.maximum(high - middle, middle - low))
+    high, below = largest_of_each(relative, -relative)
+    middle = high / 2 - below / 2
+    return _Iterate(offset + middle, relative - middle, jnp.maximum(high - middle, middle + below))
 
 
 def _inert_states(block: Block) -> Array:

@@ -113,8 +113,7 @@ def _induct(arrays: Arrays, horizon: int) -> Arrays:
 def _plain_backup(block: Block, high: Array, low: Array) -> tuple[tuple, Array, Array]:
     """A base of zero, the action values, and a bound on the rounding in each."""
     zeros = jnp.zeros_like(high)
-    roundings = block.roundings + block.table.product_depth
-    error = block.unit * roundings * (block.size + largest(abs(high)))
+    error = block.backup_error(block.size, largest(abs(high)))
     return (zeros, zeros), block.mask(block.rewards + block.expect(high)), error
 
 

@@ -13,8 +13,8 @@ from jax import Array
 
 from jaxplan.operators.block import Block
 from jaxplan.operators.krylov import sweep
-from jaxplan.operators.lanes import largest, where_lanes
-from jaxplan.operators.linear import ROUNDS, SWEEPS, is_direct, solve_chain
+from jaxplan.operators.lanes import largest, pick, where_lanes
+from jaxplan.operators.linear import ROUNDS, is_direct, solve_chain
 from jaxplan.operators.tables import Matrix
 
 
@@ -78,19 +78,39 @@ def fastest(block: Block, now: Progress, slow: Array) -> tuple[Array, Array]:
     too_slow = (now.bound / now.last_bound) ** affordable * now.bound > now.tolerance
     slow = slow | too_slow
     needed = slow & now.active
-    if lanes > 1 and isinstance(block.table, Matrix):
-        return _evaluate_one_by_one(block, now, needed), slow
 
     def evaluate() -> Array:
+        if lanes > 1 and isinstance(block.table, Matrix):
+            return _evaluate_one_by_one(block, now, needed)
         return where_lanes(slow, policy_iteration(block, now, slow)[0], now.residual)
 
-    return jax.lax.cond(needed.any(), evaluate, lambda: now.residual), slow
+    return jax.lax.cond(needed.any(), evaluate, lambda: _sweep_briefly(block, now)), slow
 
 
 def _enough(chain: Block, now: Progress) -> Array:
     """The residual at which an iterative evaluation may stop. Finished lanes stop at once."""
     enough = jnp.maximum(chain.leak[0] * now.tolerance / 2, 1e-9 * largest(abs(now.residual)))
     return jnp.where(now.active, enough + jnp.finfo(enough.dtype).tiny, jnp.inf)
+
+
+def _sweep_briefly(block: Block, now: Progress) -> Array:
+    """A few sweeps under the policy, which read one row in A of a dense table.
+
+    Lanes that share a table can only share one choice of rows, so they borrow the first lane's if
+    their policies nearly agree. The next backup mends the rest.
+    """
+    actions, _, lanes = block.shape
+    if actions == 1 or not isinstance(block.table, Matrix):
+        return now.residual
+
+    def swept() -> Array:
+        table, factor = block.table.follow(now.policy[:, :1]), pick(block.factor, now.policy)
+        return sweep(lambda x: factor * table.expect(x)[0], now.residual, 4 if lanes == 1 else 3)
+
+    if lanes == 1:
+        return swept()
+    alike = (now.policy == now.policy[:, :1]).mean(dtype=jnp.float32) > 0.9
+    return jax.lax.cond(alike, swept, lambda: now.residual)
 
 
 def _sweep_then_accelerate(block: Block, now: Progress) -> Array:
@@ -100,7 +120,7 @@ def _sweep_then_accelerate(block: Block, now: Progress) -> Array:
     settled = (largest(now.gain) < 0.5 * size) & (now.bound > 0.3 * now.last_bound)
     enough = jnp.maximum(_enough(chain, now), 0.02 * size)
     rounds = jnp.where((settled & now.active).any(), ROUNDS, 0)
-    return solve_chain(chain, now.residual, enough, sweeps=SWEEPS, rounds=rounds)
+    return solve_chain(chain, now.residual, enough, rounds=rounds)
 
 
 def _evaluate_one_by_one(block: Block, now: Progress, needed: Array) -> Array:

@@ -87,7 +87,7 @@ def refine(
         advantages, error = block.advantages(old.values)
         height = abs(old.values[0])
         # Numbers below `tiny` are flushed to zero, except in a state where all is exactly zero.
-        error += jnp.where((height > 0) | (block.size > 0), tiny * block.roundings, 0)
+        error += jnp.where((height > 0) | (block.size > 0), tiny * block.sum_roundings, 0)
         slack = tolerance + (_SHARE_OF_VALUE * share * block.leak + 4 * unit**2) * height + error
         residuals = advantages + bias * (slack + error)
         own, own_slack = pick(residuals, old.policy), pick(slack, old.policy)

@@ -46,7 +46,9 @@ class Sorted(NamedTuple):
 
 def with_stops(block: Block) -> Block:
     """`block` with the action that stops, and with fair bets in loops paying exactly 0."""
-    fair = (block.leak == 0) & (abs(block.rewards) <= block.unit * block.roundings * block.size)
+    fair = (block.leak == 0) & (
+        abs(block.rewards) <= block.unit * block.pair_roundings * block.size
+    )
     return block.replace(rewards=jnp.where(fair, 0, block.rewards)).with_stop(jnp.asarray(False))
 
 

@@ -33,7 +33,7 @@ RANKS = validate.RANKS | {
     "weights": 2,
 }
 
-_TASKS_PER_THREAD = 4
+_TASKS_PER_THREAD = 2
 _LEAST_THREADED_ENTRIES = 2**15
 
 
@@ -53,8 +53,18 @@ def run_job(job: Kernel, arrays: Arrays, options: Any, *, differentiable: bool) 
     transformation the job runs step by step, and may look at its results to skip work.
     """
     if not is_traced(arrays, _probe()):
-        return jax.device_put(job(arrays, options))
+        return _to_device(job(arrays, options))
     return _transformable(job, options, differentiable)(arrays)
+
+
+def _to_device(arrays: Arrays) -> Arrays:
+    """Like `jax.device_put`, in a tenth of its time on small arrays."""
+    return arrays | _identity({k: v for k, v in arrays.items() if not isinstance(v, Array)})
+
+
+@jax.jit
+def _identity(arrays: Arrays) -> Arrays:
+    return arrays
 
 
 @jax.jit
@@ -145,7 +155,8 @@ def _cut(
     lanes = -(-group // chunks)
 
     members = xp.arange(size, dtype=np.int32).reshape(batch).transpose(order).reshape(groups, -1)
-    members = xp.pad(members, ((0, 0), (0, chunks * lanes - group)), mode="edge")
+    if chunks * lanes > group:
+        members = xp.pad(members, ((0, 0), (0, chunks * lanes - group)), mode="edge")
     if groups == 1:
         return members.reshape(-1, lanes), slice(size)
     place = xp.arange(members.size).reshape(groups, -1)[:, :group]
@@ -223,7 +234,7 @@ def _run_on_threads(
     # Every task has the same shape, whatever `count` is, so that there is one compilation.
     capacity = -(-len(members) // (threads * _TASKS_PER_THREAD))
     length = -(-count // (threads * _TASKS_PER_THREAD))
-    arrays, x64 = jax.device_put(arrays), working_dtype() == np.float64
+    arrays, x64 = _to_device(arrays), working_dtype() == np.float64
     lanes = members.shape[1]
 
     def task(first: int, chunks: int) -> Arrays:

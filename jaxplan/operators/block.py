@@ -13,7 +13,8 @@ from jaxplan.operators.lanes import LONGEST_UNROLLED, pick, total
 from jaxplan.operators.tables import Lists, Matrix, Table
 
 # Covers the handful of operations in a backup outside its sum over outcomes.
-_FIXED_ROUNDINGS = 12
+_FIXED_ROUNDINGS = 10
+_ALL: Any = np.ones((1, 1, 1), bool)
 
 
 @jax.tree_util.register_dataclass
@@ -29,7 +30,8 @@ class Block:
             is lost in `1 - sum(probabilities)`.
         factor: the discount, or 0 where the table's row does not apply.
         allowed: bool.
-        roundings: how many roundings a sum over a pair's outcomes can meet.
+        sum_roundings: how many roundings a sum over a pair's outcomes can meet.
+        pair_roundings: how many `rewards`, `size` and `leak` can meet, from the model to a backup.
     """
 
     table: Table
@@ -38,7 +40,8 @@ class Block:
     leak: Array
     factor: Array
     allowed: Array
-    roundings: Any
+    sum_roundings: Any
+    pair_roundings: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def build(cls, arrays: dict[str, Array], discount: Array) -> "Block":
@@ -59,7 +62,7 @@ class Block:
             terminal = arrays["terminal"][:, None]
             rewards, size, factor = (jnp.where(terminal, 0, a) for a in (rewards, size, factor))
             leak = jnp.where(terminal, 1, leak)
-        allowed = arrays.get("allowed", jnp.ones((1, 1, 1), bool))
+        allowed = arrays.get("allowed", _ALL)
 
         table: Table
         successors = arrays.get("next_states")
@@ -69,8 +72,20 @@ class Block:
             table = jax.tree.map(
                 lambda a: a.transpose(1, 2, 0, 3), Lists(probabilities, successors)
             )
-        pairs = (array.swapaxes(0, 1) for array in (rewards, size, leak, factor, allowed))
-        return cls(table, *pairs, table.fold_depth + _FIXED_ROUNDINGS)  # type: ignore[call-arg]
+        rewards, size, leak, factor, allowed = (
+            array.swapaxes(0, 1) for array in (rewards, size, leak, factor, allowed)
+        )
+        summed = any(name in arrays for name in ("transition_rewards", "done", "termination"))
+        return cls(
+            table,
+            rewards,
+            size,
+            leak,
+            factor,
+            allowed,
+            table.fold_depth + _FIXED_ROUNDINGS,
+            2 * table.fold_depth * summed + _FIXED_ROUNDINGS,
+        )
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -89,6 +104,11 @@ class Block:
     def expect(self, values: Array) -> Array:
         """The discounted expectation of the next state's value."""
         return self.factor * self._all_actions(self.table.expect(values))
+
+    def backup_error(self, size: Array, radius: Array) -> Array:
+        """The most that rounding moves `rewards + expect(values)`, if `|values| <= radius`."""
+        roundings = self.sum_roundings + self.table.product_depth
+        return self.unit * (self.pair_roundings * size + roundings * radius)
 
     def touches(self, states: Array) -> Array:
         """Whether each pair can lead into the mask `states`."""
@@ -137,21 +157,23 @@ class Block:
         )
         advantages = (self.rewards - self.leak * high) + change - self.leak * low
         # A row is taken to sum to exactly 1, which moves all its terms in the same proportion.
-        whole = abs(change) + self.size + self.leak * abs(high)
-        error = (self.roundings - _FIXED_ROUNDINGS + 4) * spread + self.roundings * whole
+        error = (self.sum_roundings - _FIXED_ROUNDINGS + 4) * spread
+        error += self.sum_roundings * abs(change)
+        error += self.pair_roundings * (self.size + self.leak * abs(high))
         return self.mask(advantages), self.unit * error
 
     def with_counted_roundings(self) -> "Block":
-        """The same block with a tighter `roundings`, since adding zero is exact."""
+        """The same block with a tighter `sum_roundings`, since adding zero is exact."""
         if isinstance(self.table, Lists):
             return self
         terms = self.table.fold(lambda p, *_: (p > 0).astype(p.dtype), None)
         spare = jnp.maximum(self.table.fold_depth - terms - 1, 0)
-        return self.replace(roundings=self.roundings - spare)
+        return self.replace(sum_roundings=self.sum_roundings - spare)
 
     def with_stop(self, where: Array) -> "Block":
         """The block with one more action, allowed `where`, that ends the episode for nothing."""
         actions, states, _ = self.shape
+        roundings = self.sum_roundings
 
         def extend(array: Any, last: Any) -> Array:
             dtype = bool if last is where else self.rewards.dtype
@@ -166,7 +188,8 @@ class Block:
             extend(self.leak, 1),
             extend(self.factor, 0),
             extend(self.allowed, where),
-            extend(self.roundings, _FIXED_ROUNDINGS) if np.ndim(self.roundings) else self.roundings,
+            extend(roundings, _FIXED_ROUNDINGS) if np.ndim(roundings) else roundings,
+            self.pair_roundings,
         )
 
     def follow(self, policy: Array) -> "Block":
@@ -174,9 +197,9 @@ class Block:
         table = self.table.follow(jnp.minimum(policy, self.table.shape[0] - 1))
         rewards, size, leak, factor, roundings = (
             pick(array, policy)[None] if np.ndim(array) else array
-            for array in (self.rewards, self.size, self.leak, self.factor, self.roundings)
+            for array in (self.rewards, self.size, self.leak, self.factor, self.sum_roundings)
         )
-        return Block(table, rewards, size, leak, factor, jnp.ones((1, 1, 1), bool), roundings)
+        return Block(table, rewards, size, leak, factor, _ALL, roundings, self.pair_roundings)
 
     def mix(self, weights: Array) -> "Block":
         """The block with a single action that draws among the others with `weights`."""
@@ -185,8 +208,9 @@ class Block:
             for array in (self.rewards, self.size, self.leak)
         )
         table = self.table.mix(weights)
-        roundings = max(table.fold_depth + _FIXED_ROUNDINGS, self.roundings) + len(weights) + 2
-        return Block(table, rewards, size, leak, self.factor, jnp.ones((1, 1, 1), bool), roundings)
+        mixing = len(weights) + 2
+        roundings = (table.fold_depth + _FIXED_ROUNDINGS + mixing, self.pair_roundings + 2 * mixing)
+        return Block(table, rewards, size, leak, self.factor, _ALL, *roundings)
 
     def _all_actions(self, result: Array) -> Array:
         """A result of the table's, with zeros for the action that `with_stop` adds."""

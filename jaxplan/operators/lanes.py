@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 LONGEST_UNROLLED = 12
@@ -34,6 +35,15 @@ smallest = _reduction(jax.lax.min, jnp.min)
 total = _reduction(jax.lax.add, jnp.sum)
 some = _reduction(jax.lax.bitwise_or, jnp.any)
 every = _reduction(jax.lax.bitwise_and, jnp.all)
+
+
+def largest_of_each(*arrays: Array) -> tuple[Array, ...]:
+    """`largest` of each array, in one pass. On small arrays, it is the passes that take time."""
+    arrays = tuple(jnp.broadcast_arrays(*arrays))
+    if len(arrays[0]) <= LONGEST_UNROLLED:
+        return tuple(map(largest, arrays))
+    lowest = tuple(np.array(-np.inf, array.dtype) for array in arrays)
+    return jax.lax.reduce(arrays, lowest, lambda a, b: tuple(map(jax.lax.max, a, b)), (0,))
 
 
 def rows(array: Array) -> list[Array]:

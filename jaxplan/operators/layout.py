@@ -8,10 +8,10 @@ from jax import Array
 from jaxplan.models.validate import RANKS
 from jaxplan.operators.lanes import LONGEST_UNROLLED, on_cpu
 
-_CACHED_ENTRIES = 2**14
+_CACHED_ENTRIES = 2**15
 _ACCELERATOR_ENTRIES = 2**27
-_MOST_CPU_LANES = 256
-_MOST_PRODUCT_LANES = 128
+_MOST_CPU_LANES = 512
+_MOST_PRODUCT_LANES = 64
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The linear solve behind policy evaluation: `x = rhs + discount * P @ x` for one-action blocks."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -11,9 +12,8 @@ from jaxplan.operators.block import Block
 from jaxplan.operators.elimination import solve_directly
 from jaxplan.operators.krylov import solve_iteratively
 from jaxplan.operators.lanes import total
-from jaxplan.operators.tables import Lists
+from jaxplan.operators.tables import Lists, Table
 
-SWEEPS = 16
 ROUNDS = 11
 
 _LARGEST_ALWAYS_DIRECT = 64
@@ -32,7 +32,6 @@ def solve_chain(
     rhs: Array,
     tolerance: Array,
     *,
-    sweeps: ArrayLike = SWEEPS,
     rounds: ArrayLike = ROUNDS,
     fall_back: bool = False,
     transposed: bool = False,
@@ -43,9 +42,8 @@ def solve_chain(
         chain: a block with one action.
         rhs: `[S, L]`.
         tolerance: the residual that is enough in each state.
-        sweeps: plain sweeps that a large sparse chain starts with.
-        rounds: the most rounds of Krylov steps after those.
-        fall_back: whether to eliminate if those fail and the chain is small enough.
+        rounds: the most rounds of Krylov steps, after the plain sweeps on a large sparse chain.
+        fall_back: whether to guard against very slow chains too, which costs time on others.
         transposed: whether to solve with the transpose of P.
     """
 
@@ -62,14 +60,17 @@ def solve_chain(
     if is_direct(chain):
         return eliminate()
 
-    table, leaving = _without_long_stays(chain)
+    table, leaving = chain.table.scaled(chain.factor[0]), jnp.ones((), rhs.dtype)
+    if fall_back:
+        table, leaving = _without_long_stays(table, chain.leak[0])
     fall_back &= len(rhs) * rhs.size <= _MOST_FALLBACK_ENTRIES
     scale = 1 if transposed else leaving
     solution, met = solve_iteratively(
         oriented(lambda vector: table.expect(vector)[0]),
         rhs / scale,
         tolerance / scale,
-        sweeps,
+        # Values have further to travel in a larger model.
+        min(max(16, math.isqrt(len(rhs)) // 5), 64),
         jnp.minimum(rounds, _ROUNDS_BEFORE_FALLBACK) if fall_back else rounds,
     )
     solution = solution / leaving if transposed else solution
@@ -78,12 +79,11 @@ def solve_chain(
     return jax.lax.cond(met | (jnp.asarray(rounds) == 0), lambda: solution, eliminate)
 
 
-def _without_long_stays(chain: Block) -> tuple[Lists, Array]:
+def _without_long_stays(table: Table, leak: Array) -> tuple[Lists, Array]:
     """The discounted table with each long stay in a state made one step, and the exit rate."""
-    assert isinstance(chain.table, Lists)
-    table = chain.table.scaled(chain.factor[0])
-    stays = table.successors == jnp.arange(chain.shape[1], dtype=jnp.int32)[:, None]
-    leaving = chain.leak[0] + total(jnp.where(stays, 0, table.probabilities)[0])
+    assert isinstance(table, Lists)
+    stays = table.successors == jnp.arange(table.shape[1], dtype=jnp.int32)[:, None]
+    leaving = leak + total(jnp.where(stays, 0, table.probabilities)[0])
     sticky = leaving < 0.02
     leaving = jnp.where(sticky, leaving, 1)
     probabilities = jnp.where(stays & sticky, 0, table.probabilities) / leaving
