@@ -21,6 +21,7 @@ from jaxplan.exact.methods import Method, Progress
 from jaxplan.operators.block import Block
 from jaxplan.operators.greedy import action_gap, greedy
 from jaxplan.operators.lanes import (
+    chosen,
     every,
     largest,
     largest_of_each,
@@ -51,8 +52,12 @@ class _Iterate(NamedTuple):
 
 
 class _View(NamedTuple):
+    """What one backup shows of an iterate."""
+
     advantages: Array
     policy: Array
+    noise: Array
+    lower: Array
     shift: Array
     bound: Array
     converged: Array
@@ -62,6 +67,8 @@ class _State(NamedTuple):
     iterate: _Iterate
     view: _View
     iterations: Array
+    record: Array
+    idle: Array
     slow: Array
     active: Array
 
@@ -78,16 +85,15 @@ def bracket(
     sweeps: Array,
 ) -> Bracket:
     """Runs `method` from `values`, in lanes whose allowed pairs all have a positive leak."""
-    lanes = block.shape[-1]
+    actions, states, lanes = block.shape
     horizon = 1 / block.leak
     least_leak = smallest(smallest(jnp.where(block.allowed, block.leak, 1)))
     uniform = least_leak == largest(largest(jnp.where(block.allowed, block.leak, 0)))
     inert = _inert_states(block)
-    keeps_actions = method is methods.policy_iteration
-    # Backups alone reach any tolerance in this many steps, so more would show that we are stuck.
-    patience = 100 + 80 / least_leak
-    if keeps_actions or method is methods.fastest:
-        patience = jnp.minimum(patience, 1000 + 4 * block.shape[1])
+    # Unless rounding is in the way, the bound halves in fewer steps than this.
+    patience = 20 + 4 / least_leak
+    if method in (methods.policy_iteration, methods.fastest):
+        patience = jnp.minimum(patience, 50 + states)
 
     def body(state: _State) -> _State:
         offset, relative, radius = state.iterate
@@ -95,14 +101,14 @@ def bracket(
         advantages = block.mask((block.rewards - block.leak * offset) + (ahead - relative))
         noise = 4 * block.unit * (radius + least_leak * abs(offset))
         incumbent = state.view.policy
-        policy = greedy(advantages, noise, incumbent if keeps_actions else None)
+        policy = greedy(advantages, noise, incumbent)
         if first_policy is not None:
             policy = jnp.where(state.iterations == 0, first_policy, policy)
 
         own, size, leak, steps = (
-            pick(a, policy) for a in (advantages, block.size, block.leak, horizon)
+            pick(array, policy) for array in (advantages, block.size, block.leak, horizon)
         )
-        blur = block.backup_error(size, radius)
+        blur = block.backup_error(size, radius) + noise
         upper, below, minus_least = largest_of_each(
             largest((advantages + block.backup_error(block.size, radius)) * horizon),
             (blur - own) * steps,
@@ -113,6 +119,7 @@ def bracket(
         slop = block.unit * (block.pair_roundings * reach + 2 * radius)
         bound = jnp.maximum(upper - shift, shift + below) + slop
 
+        # With one leak for all, a common shift changes no choice, so it can be taken at once.
         lift = jnp.where(uniform, shift, 0)
         residual = own - lift * leak
         scale = jnp.maximum(abs(offset + shift + relative) - bound, size - (1 - leak) * minus_least)
@@ -120,21 +127,22 @@ def bracket(
             jnp.where(inert, -jnp.inf, -scale), abs(residual) - blur - slop * leak
         )
         tolerance = atol - rtol * jnp.maximum(minus_scale, jnp.finfo(scale.dtype).min)
-        converged = bound <= tolerance
-        hopeful = (beyond_rounding > 0) & (bound < jnp.inf)
-        within_limits = (state.iterations < max_iterations) & (state.iterations < patience)
-        active = state.active & ~converged & hopeful & within_limits
+        view = _View(advantages, policy, noise, -below, shift, bound, bound <= tolerance)
 
+        halved = bound < state.record / 2
+        record, idle = jnp.where(halved, bound, state.record), jnp.where(halved, 0, state.idle + 1)
+        hopeful = (beyond_rounding > 0) & (bound < jnp.inf) & (idle < patience)
+        active = state.active & ~view.converged & hopeful & (state.iterations < max_iterations)
         now = Progress(
-            policy,
-            residual,
-            own - pick(advantages, incumbent),
-            active,
-            state.iterations,
-            bound,
-            state.view.bound,
-            jnp.maximum(tolerance, block.backup_error(0 * radius, radius) / least_leak + slop),
-            sweeps,
+            policy=policy,
+            residual=residual,
+            gain=own - pick(advantages, incumbent),
+            active=active,
+            iterations=state.iterations,
+            bound=bound,
+            last_bound=state.view.bound,
+            tolerance=jnp.maximum(tolerance, 2 * noise / least_leak + slop),
+            sweeps=sweeps,
         )
 
         def step() -> tuple[_Iterate, Array]:
@@ -143,25 +151,26 @@ def bracket(
             return where_lanes(active, moved, state.iterate), slow
 
         iterate, slow = jax.lax.cond(active.any(), step, lambda: (state.iterate, state.slow))
-        view = _View(advantages, policy, shift, bound, converged)
-        return _State(iterate, view, state.iterations + active, slow, active)
+        return _State(iterate, view, state.iterations + active, record, idle, slow, active)
 
     unknown, no = jnp.full(lanes, jnp.inf, values.dtype), jnp.zeros(lanes, bool)
-    no_policy = jnp.zeros(values.shape, jnp.int32)
-    view = _View(jnp.zeros(block.shape, values.dtype), no_policy, unknown, unknown, no)
-    start = _centre(jnp.zeros(lanes, values.dtype), values)
-    state = _State(start, view, jnp.zeros(lanes, jnp.int32), no, ~no)
-    (offset, relative, _), view, iterations, *_ = jax.lax.while_loop(
+    count, no_policy = jnp.zeros(lanes, jnp.int32), jnp.zeros(values.shape, jnp.int32)
+    blank = jnp.zeros(block.shape, values.dtype)
+    view = _View(blank, no_policy, unknown, unknown, unknown, unknown, no)
+    state = _State(_centre(jnp.zeros_like(unknown), values), view, count, unknown, count, no, ~no)
+    (offset, relative, radius), view, iterations, *_ = jax.lax.while_loop(
         lambda state: state.active.any(), body, state
     )
-    return Bracket(
-        jnp.where(inert, 0, offset + view.shift + relative),
-        view.policy,
-        action_gap(view.advantages),
-        view.bound,
-        iterations,
-        view.converged,
-    )
+
+    policy = view.policy
+    if method is not methods.policy_iteration:
+        # Keeping tied actions stops the loop from dithering, but the answer has the first of them.
+        covered = (view.advantages - block.backup_error(block.size, radius)) * horizon >= view.lower
+        scores = jnp.where(covered | chosen(policy, actions), view.advantages, -jnp.inf)
+        policy = greedy(scores, view.noise)
+    values = jnp.where(inert, 0, offset + view.shift + relative)
+    gap = action_gap(view.advantages)
+    return Bracket(values, policy, gap, view.bound, iterations, view.converged)
 
 
 def _expect_unless_flat(block: Block, relative: Array, radius: Array) -> Array:

@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxplan.operators.block import Block
 from jaxplan.operators.krylov import sweep
-from jaxplan.operators.lanes import largest, pick, where_lanes
+from jaxplan.operators.lanes import LONGEST_UNROLLED, largest, pick, where_lanes
 from jaxplan.operators.linear import ROUNDS, is_direct, solve_chain
 from jaxplan.operators.tables import Matrix
 
@@ -70,7 +70,7 @@ def fastest(block: Block, now: Progress, slow: Array) -> tuple[Array, Array]:
     actions, states, lanes = block.shape
     if not is_direct(block):
         return _sweep_then_accelerate(block, now), slow
-    if not isinstance(block.table, Matrix) and states <= 12:
+    if states <= LONGEST_UNROLLED:
         return policy_iteration(block, now, slow)
 
     # A few evaluations cost about this many backups. Sharing a product makes backups cheaper.
@@ -118,6 +118,8 @@ def _sweep_then_accelerate(block: Block, now: Progress) -> Array:
     chain = block.follow(now.policy)
     size = largest(abs(now.residual))
     settled = (largest(now.gain) < 0.5 * size) & (now.bound > 0.3 * now.last_bound)
+    # Sweeps round a cycle can keep a policy changing for ever.
+    settled |= now.iterations % 32 == 31
     enough = jnp.maximum(_enough(chain, now), 0.02 * size)
     rounds = jnp.where((settled & now.active).any(), ROUNDS, 0)
     return solve_chain(chain, now.residual, enough, rounds=rounds)

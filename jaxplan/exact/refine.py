@@ -130,7 +130,7 @@ def refine(
                 pick(residuals, policy),
                 jnp.where(active, pick(slack, policy) / 2 + tiny, jnp.inf),
                 rounds=jnp.where(thorough, ROUNDS, 0),
-                fall_back=True,
+                guarded=True,
             )
             # No solve arrives at exactly zero, which is the only tolerable value without rewards.
             paid = can_reach(chain, chain.size[0] > 0)

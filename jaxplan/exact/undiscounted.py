@@ -59,7 +59,7 @@ def sort_states(block: Block, values: Array, policy: Array) -> Sorted:
     endless = block.allowed & (block.leak == 0)
     lasting = can_stay(block, endless)
     resting = can_stay(block, lasting & (block.rewards == 0))
-    gaining, not_losing, loop_policy, sure = _find_loops(block, lasting)
+    (gaining, loop_policy), not_losing, settled = _find_loops(block, lasting, policy)
 
     usable = block.allowed | (stopping & some(resting))
     ends = block.leak > 0
@@ -87,37 +87,59 @@ def sort_states(block: Block, values: Array, policy: Array) -> Sorted:
         jnp.where(infinite, ways[1], jnp.where(safe, ways[0], policy)),
         resting,
         some(some(lasting)),
-        sure,
+        settled[0] & (settled[1] | ~some(limits == -jnp.inf)),
     )
 
 
-def _find_loops(block: Block, lasting: Array) -> tuple[Array, Array, Array, Array]:
-    """The states in gaining loops, those in gaining or level ones, how to gain, and if it is sure.
+class _Loops(NamedTuple):
+    states: Array
+    policy: Array
+
+
+def _find_loops(block: Block, lasting: Array, policy: Array) -> tuple[_Loops, Array, Array]:
+    """The loops that gain, the states in those or in level ones, and whether each search finished.
 
     Policy iteration starts by stopping everywhere, so any loop that it closes gains. It runs with
     the rewards a little lowered, and then a little raised, since a loop that pays 0.1, 0.2 and -0.3
-    is meant to be level.
+    is meant to be level. But in a large model it would overflow on loops that are all but closed,
+    so a first run at a discount just below 1 removes the loops that clearly gain.
     """
-    actions, states, lanes = block.shape
-    dtype = block.rewards.dtype
-    stop = jnp.full((states, lanes), actions - 1, jnp.int32)
-    margin = 1e-12 if dtype == jnp.float64 else 2e-5
+    actions, dtype = block.shape[0], block.rewards.dtype
+    stop = jnp.full(policy.shape, actions - 1, jnp.int32)
+    margin, fade = (1e-12, 1e-7) if dtype == jnp.float64 else (2e-5, 1e-5)
+    lasting = lasting & some(some(lasting & (block.rewards > 0)))
     size = abs(block.rewards)
 
-    def find(_: None, lean: Array) -> tuple[None, Any]:
-        allowed = lasting | chosen(stop, actions)
+    def find(known: _Loops, setting: Any) -> tuple[_Loops, Any]:
+        lean, fade = setting
+        usable = lasting & ~known.states
         result = refine(
-            block.replace(rewards=block.rewards + lean * size, size=size, allowed=allowed),
+            block.replace(
+                rewards=block.rewards + lean * size,
+                size=size,
+                leak=block.leak + fade * block.factor,
+                factor=(1 - fade) * block.factor,
+                allowed=usable | chosen(stop, actions),
+            ),
             jnp.zeros(stop.shape, dtype),
-            stop,
+            jnp.where((fade > 0) & pick(usable, policy), policy, stop),
             limit=jnp.iinfo(jnp.int32).max,
             may_loop=True,
             find_loops=True,
         )
-        return None, (result.looping, result.loop_policy, result.settled)
+        # Averaged round a loop, this is at most what it gains in a step.
+        gain = fade * result.values[0] + result.advantages - 2 * result.error
+        clear = some(can_stay(block, usable & chosen(result.policy, actions) & (gain > 0)))
+        loop_policy = jnp.where(clear, result.policy, result.loop_policy)
+        found = _Loops(
+            known.states | clear | result.looping,
+            jnp.where(known.states, known.policy, loop_policy),
+        )
+        return found, (found.states, result.settled)
 
-    _, (looping, policies, settled) = jax.lax.scan(find, None, jnp.array([-margin, margin], dtype))
-    return looping[0], looping[0] | looping[1], policies[0], settled.all(0)
+    settings = (jnp.array([-margin, -margin, margin], dtype), jnp.array([fade, 0, 0], dtype))
+    last, (looping, settled) = jax.lax.scan(find, _Loops(stop < 0, stop), settings)
+    return _Loops(looping[1], last.policy), last.states, settled[1:]
 
 
 def real_actions(

@@ -76,9 +76,7 @@ def _count(chain: Block, start: Array) -> Array:
 
     def improve(state: tuple) -> tuple:
         visits, residual, solves, _ = state
-        change = solve_chain(
-            chain, residual, tolerance(visits) / 2, fall_back=True, transposed=True
-        )
+        change = solve_chain(chain, residual, tolerance(visits) / 2, guarded=True, transposed=True)
         visits, residual = visits + change, residual - _net_outflow(chain, change)
         return visits, residual, solves + 1, every(abs(residual) <= tolerance(visits))
 

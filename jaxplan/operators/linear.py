@@ -11,20 +11,22 @@ from jax.typing import ArrayLike
 from jaxplan.operators.block import Block
 from jaxplan.operators.elimination import solve_directly
 from jaxplan.operators.krylov import solve_iteratively
-from jaxplan.operators.lanes import total
+from jaxplan.operators.lanes import LONGEST_UNROLLED, total
 from jaxplan.operators.tables import Lists, Table
 
 ROUNDS = 11
 
-_LARGEST_ALWAYS_DIRECT = 64
+_LARGEST_GUARDED_DIRECT = 64
 _MOST_FALLBACK_ENTRIES = 2048**2
 _ROUNDS_BEFORE_FALLBACK = 5
 
 
-def is_direct(block: Block) -> bool:
+def is_direct(block: Block, guarded: bool = False) -> bool:
     """Whether `solve_chain` eliminates, and so ignores its limits on effort."""
     sparse = isinstance(block.table, Lists) and block.table.successors is not None
-    return not sparse or block.shape[1] <= _LARGEST_ALWAYS_DIRECT
+    return not sparse or block.shape[1] <= (
+        _LARGEST_GUARDED_DIRECT if guarded else LONGEST_UNROLLED
+    )
 
 
 def solve_chain(
@@ -33,7 +35,7 @@ def solve_chain(
     tolerance: Array,
     *,
     rounds: ArrayLike = ROUNDS,
-    fall_back: bool = False,
+    guarded: bool = False,
     transposed: bool = False,
 ) -> Array:
     """An approximate solution `[S, L]`. Callers check the true residual, and solve again for it.
@@ -43,7 +45,7 @@ def solve_chain(
         rhs: `[S, L]`.
         tolerance: the residual that is enough in each state.
         rounds: the most rounds of Krylov steps, after the plain sweeps on a large sparse chain.
-        fall_back: whether to guard against very slow chains too, which costs time on others.
+        guarded: whether to guard against very slow chains too, which costs time on others.
         transposed: whether to solve with the transpose of P.
     """
 
@@ -57,13 +59,13 @@ def solve_chain(
         moves = chain.table.scaled(chain.factor[0]).square()
         return oriented(lambda vector: solve_directly(moves, chain.leak[0], vector))(rhs)
 
-    if is_direct(chain):
+    if is_direct(chain, guarded):
         return eliminate()
 
     table, leaving = chain.table.scaled(chain.factor[0]), jnp.ones((), rhs.dtype)
-    if fall_back:
+    if guarded:
         table, leaving = _without_long_stays(table, chain.leak[0])
-    fall_back &= len(rhs) * rhs.size <= _MOST_FALLBACK_ENTRIES
+    guarded &= len(rhs) * rhs.size <= _MOST_FALLBACK_ENTRIES
     scale = 1 if transposed else leaving
     solution, met = solve_iteratively(
         oriented(lambda vector: table.expect(vector)[0]),
@@ -71,10 +73,10 @@ def solve_chain(
         tolerance / scale,
         # Values have further to travel in a larger model.
         min(max(16, math.isqrt(len(rhs)) // 5), 64),
-        jnp.minimum(rounds, _ROUNDS_BEFORE_FALLBACK) if fall_back else rounds,
+        jnp.minimum(rounds, _ROUNDS_BEFORE_FALLBACK) if guarded else rounds,
     )
     solution = solution / leaving if transposed else solution
-    if not fall_back:
+    if not guarded:
         return solution
     return jax.lax.cond(met | (jnp.asarray(rounds) == 0), lambda: solution, eliminate)
 
