@@ -3,7 +3,6 @@
 import numpy as np
 import oracle
 
-import jaxplan
 from jaxplan import MDP, Status
 
 DISCOUNTS = [0, 0.3, 0.5, 0.9, 0.95, 0.99, 0.999, 0.9999]
@@ -71,8 +70,8 @@ def looping_models(rng, count, states, actions=2):
     return MDP.from_sparse(successors, weights, rewards, termination=termination, allowed=allowed)
 
 
-def broken_promises(mdp, discounts, solution, policies=None, truth=None):
-    """What is wrong with each member that has a fault. `policies` were evaluated, not chosen."""
+def broken_promises(mdp, discounts, solution, evaluated=False, truth=None):
+    """What is wrong with each member that has a fault. If `evaluated`, its policy was given."""
     dtype = solution.values.dtype
     rtol = 1e-6 if dtype == np.float64 else 1e-4
     discounts = np.broadcast_to(np.asarray(discounts, dtype), solution.status.shape)
@@ -83,7 +82,7 @@ def broken_promises(mdp, discounts, solution, policies=None, truth=None):
     ):
         model = oracle.tabulate(mdp, member if mdp.batch_shape else ())
         earned, scale = oracle.evaluate(model, policy, discounts[member])
-        if policies is not None:
+        if evaluated:
             best = earned
         elif truth is not None:
             best = truth(model, discounts[member])
@@ -91,7 +90,7 @@ def broken_promises(mdp, discounts, solution, policies=None, truth=None):
             best = oracle.optimal(model, discounts[member], policy)
         finite = np.isfinite(best)
         error = np.maximum(abs(values[finite] - best[finite]), abs(values[finite] - earned[finite]))
-        # The oracle rounds too, and among tied actions any may set the scale.
+        # The oracle rounds too.
         error -= 32 * np.finfo(oracle.LONG).eps * scale[finite]
         unmet = error > rtol * scale[finite]
         if not np.array_equal(values[~finite], best[~finite], equal_nan=True):
@@ -101,7 +100,7 @@ def broken_promises(mdp, discounts, solution, policies=None, truth=None):
         elif not (earned[best == np.inf] == np.inf).all():
             faults[member] = "the policy does not gain for ever"
         elif status != (Status.CONVERGED if finite.all() else Status.UNBOUNDED):
-            faults[member] = jaxplan.Status(status).name
+            faults[member] = Status(status).name
         elif unmet.any():
             faults[member] = f"errors {error[unmet]} at scales {scale[finite][unmet]}"
     return faults

@@ -23,8 +23,8 @@ from jaxplan.operators.greedy import action_gap, greedy
 from jaxplan.operators.lanes import (
     chosen,
     every,
+    in_one_pass,
     largest,
-    largest_of_each,
     pick,
     smallest,
     some,
@@ -109,11 +109,8 @@ def bracket(
             pick(array, policy) for array in (advantages, block.size, block.leak, horizon)
         )
         blur = block.backup_error(size, radius) + noise
-        upper, below, minus_least = largest_of_each(
-            largest((advantages + block.backup_error(block.size, radius)) * horizon),
-            (blur - own) * steps,
-            -size * steps,
-        )
+        highest = largest((advantages + block.backup_error(block.size, radius)) * horizon)
+        upper, below, minus_least = in_one_pass([highest, (blur - own) * steps, -size * steps])
         shift = jnp.where(uniform, (upper - below) / 2, jnp.clip(0, -below, upper))
         reach = abs(offset) + jnp.maximum(abs(upper), abs(below))
         slop = block.unit * (block.pair_roundings * reach + 2 * radius)
@@ -123,8 +120,8 @@ def bracket(
         lift = jnp.where(uniform, shift, 0)
         residual = own - lift * leak
         scale = jnp.maximum(abs(offset + shift + relative) - bound, size - (1 - leak) * minus_least)
-        minus_scale, beyond_rounding = largest_of_each(
-            jnp.where(inert, -jnp.inf, -scale), abs(residual) - blur - slop * leak
+        minus_scale, beyond_rounding = in_one_pass(
+            [jnp.where(inert, -jnp.inf, -scale), abs(residual) - blur - slop * leak]
         )
         tolerance = atol - rtol * jnp.maximum(minus_scale, jnp.finfo(scale.dtype).min)
         view = _View(advantages, policy, noise, -below, shift, bound, bound <= tolerance)
@@ -182,7 +179,7 @@ def _expect_unless_flat(block: Block, relative: Array, radius: Array) -> Array:
 
 
 def _centre(offset: Array, relative: Array) -> _Iterate:
-    high, below = largest_of_each(relative, -relative)
+    high, below = in_one_pass([relative, -relative])
     middle = high / 2 - below / 2
     return _Iterate(offset + middle, relative - middle, jnp.maximum(high - middle, middle + below))
 

@@ -109,7 +109,8 @@ def certify(
 
     def unfinished(carry: tuple[Array, Certified]) -> Array:
         job, state = carry
-        return (job == _VALUES) | ((job <= _SCALE) & ~meets_tolerance(state).all())
+        hopeful = (job == _ENVELOPE) | ((job == _SCALE) & every(state.error < jnp.inf))
+        return (job == _VALUES) | (hopeful & ~meets_tolerance(state)).any()
 
     pairs = jnp.zeros(block.shape, values.dtype)
     lanes = jnp.zeros(block.shape[-1], jnp.int32)

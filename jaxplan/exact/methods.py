@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxplan.operators.block import Block
 from jaxplan.operators.krylov import sweep
-from jaxplan.operators.lanes import LONGEST_UNROLLED, largest, pick, where_lanes
+from jaxplan.operators.lanes import LONGEST_UNROLLED, in_one_pass, largest, pick, where_lanes
 from jaxplan.operators.linear import ROUNDS, is_direct, solve_chain
 from jaxplan.operators.tables import Matrix
 
@@ -62,7 +62,9 @@ def modified_policy_iteration(block: Block, now: Progress, slow: Array) -> tuple
 def policy_iteration(block: Block, now: Progress, slow: Array) -> tuple[Array, Array]:
     """The greedy policy's own values."""
     chain = block.follow(now.policy)
-    return solve_chain(chain, now.residual, _enough(chain, now)), slow
+    return solve_chain(
+        chain, now.residual, _enough(chain, now, 1e-9 * largest(abs(now.residual)))
+    ), slow
 
 
 def fastest(block: Block, now: Progress, slow: Array) -> tuple[Array, Array]:
@@ -87,9 +89,9 @@ def fastest(block: Block, now: Progress, slow: Array) -> tuple[Array, Array]:
     return jax.lax.cond(needed.any(), evaluate, lambda: _sweep_briefly(block, now)), slow
 
 
-def _enough(chain: Block, now: Progress) -> Array:
+def _enough(chain: Block, now: Progress, at_least: Array) -> Array:
     """The residual at which an iterative evaluation may stop. Finished lanes stop at once."""
-    enough = jnp.maximum(chain.leak[0] * now.tolerance / 2, 1e-9 * largest(abs(now.residual)))
+    enough = jnp.maximum(chain.leak[0] * now.tolerance / 2, at_least)
     return jnp.where(now.active, enough + jnp.finfo(enough.dtype).tiny, jnp.inf)
 
 
@@ -116,13 +118,12 @@ def _sweep_briefly(block: Block, now: Progress) -> Array:
 def _sweep_then_accelerate(block: Block, now: Progress) -> Array:
     """Cheap sweeps while the policy is on the move, and Krylov steps once it is nearly settled."""
     chain = block.follow(now.policy)
-    size = largest(abs(now.residual))
-    settled = (largest(now.gain) < 0.5 * size) & (now.bound > 0.3 * now.last_bound)
+    size, gain = in_one_pass([abs(now.residual), now.gain])
+    settled = (gain < 0.5 * size) & (now.bound > 0.3 * now.last_bound)
     # Sweeps round a cycle can keep a policy changing for ever.
     settled |= now.iterations % 32 == 31
-    enough = jnp.maximum(_enough(chain, now), 0.02 * size)
     rounds = jnp.where((settled & now.active).any(), ROUNDS, 0)
-    return solve_chain(chain, now.residual, enough, rounds=rounds)
+    return solve_chain(chain, now.residual, _enough(chain, now, 0.02 * size), rounds=rounds)
 
 
 def _evaluate_one_by_one(block: Block, now: Progress, needed: Array) -> Array:

@@ -14,6 +14,7 @@ from jaxplan.models.numerics import is_traced, namespace, working_dtype
 from jaxplan.models.status import Status
 from jaxplan.operators.batching import RANKS, Arrays, batch_shape
 from jaxplan.operators.block import Block
+from jaxplan.operators.lanes import some
 from jaxplan.operators.layout import Layout, choose_layout
 
 NO_LIMIT = np.iinfo(np.int32).max
@@ -176,13 +177,16 @@ def block_of(arrays: Arrays, discount: Array | None = None) -> Block:
 def under_policy(block: Block, arrays: Arrays) -> Block:
     """`block` with the job's policy as its only action, if the job has one."""
     if "weights" in arrays:
-        return block.mix(arrays["weights"].swapaxes(0, 1))
+        weights = arrays["weights"].swapaxes(0, 1)
+        # The checks empty a bad row that they let pass, as in a terminal state.
+        return block.mix(jnp.where(some(weights > 0), weights, 1 / len(weights)))
     return block.follow(arrays["policy"]) if "policy" in arrays else block
 
 
 def start_values(block: Block, arrays: Arrays) -> Array:
     """The job's values `[S, L]`, or zeros. A terminal state is worth 0 whatever they say."""
-    values = arrays.get("values", jnp.zeros((), block.rewards.dtype))
+    # The compiler would take seconds to work through a million zeros that it knew in advance.
+    values = arrays.get("values", 0 * arrays["discount"])
     return jnp.broadcast_to(jnp.where(arrays.get("terminal", False), 0, values), block.shape[1:])
 
 

@@ -39,6 +39,13 @@ class Options(NamedTuple):
     may_be_one: bool
 
 
+class _Hazards(NamedTuple):
+    """Whether some pair may have no leak, and whether such a pair may pay a positive reward."""
+
+    endless: bool
+    paying: bool
+
+
 def run_stages(problem: Problem, method: Method) -> Solution:
     """Solves `problem`, or evaluates its policy if it has one."""
     options = Options(method, problem.may_be_one)
@@ -50,12 +57,17 @@ def solve_job(arrays: Arrays, options: Options) -> Arrays:
     products = options.method in (methods.fastest, methods.value_iteration)
     first = map_members(_first_stage, arrays, options.method, layout_of(arrays, products))
     wanted = first["status"] == int(Status.PRECISION_LIMIT)
-    if not is_traced(wanted) and not wanted.any():
+    flags = [first.pop(name) & wanted for name in _Hazards._fields]
+    if is_traced(wanted):
+        hazards = _Hazards(options.may_be_one, options.may_be_one)
+    elif wanted.any():
+        hazards = _Hazards(*(bool(flag.any()) for flag in flags))
+    else:
         return first
 
     carried = {name: first[name] for name in ("values", "error_bound", "iterations")}
     arrays = arrays | carried | {"incumbent": first["policy"]}
-    second = map_members(_second_stage, arrays, options.may_be_one, layout_of(arrays), wanted)
+    second = map_members(_second_stage, arrays, hazards, layout_of(arrays), wanted)
     xp: Any = np if isinstance(wanted, np.ndarray | np.bool_) else jnp
     return {
         name: xp.where(wanted[(...,) + (None,) * (array.ndim - wanted.ndim)], second[name], array)
@@ -66,6 +78,8 @@ def solve_job(arrays: Arrays, options: Options) -> Arrays:
 def _first_stage(arrays: Arrays, method: Method) -> Arrays:
     """Brackets the values. The members that need the second stage get `PRECISION_LIMIT`."""
     block = under_policy(block_of(arrays), arrays)
+    endless = block.allowed & (block.leak == 0)
+    hazards = {"endless": some(some(endless)), "paying": some(some(endless & (block.rewards > 0)))}
     stand_in = smallest(smallest(jnp.where(block.allowed, block.leak, 1))) < _LEAST_LEAK
     whole = block_of(arrays, jnp.where(stand_in, _STAND_IN_DISCOUNT, arrays["discount"]))
     block = under_policy(whole, arrays)
@@ -94,10 +108,10 @@ def _first_stage(arrays: Arrays, method: Method) -> Arrays:
         "iterations": result.iterations,
         "status": _status(converged, capped),
     }
-    return blank_invalid(arrays, results)
+    return blank_invalid(arrays, results) | hazards
 
 
-def _second_stage(arrays: Arrays, may_be_one: bool) -> Arrays:
+def _second_stage(arrays: Arrays, hazards: _Hazards) -> Arrays:
     whole = block_of(arrays)
     block = under_policy(whole, arrays).with_counted_roundings()
     shape, actions = block.shape[1:], block.shape[0]
@@ -107,9 +121,9 @@ def _second_stage(arrays: Arrays, may_be_one: bool) -> Arrays:
     limit = arrays.get("max_iterations", NO_LIMIT) - arrays["iterations"]
 
     finite_block, states = block, None
-    if may_be_one:
+    if hazards.endless:
         block = undiscounted.with_stops(block)
-        states = undiscounted.sort_states(block, values, policy)
+        states = undiscounted.sort_states(block, values, policy, hazards.paying)
         finite_block, policy = block.replace(allowed=states.allowed), states.policy
         values = jnp.where(states.limits == 0, values, 0)
     (solution, error, _), converged = certify(

@@ -52,14 +52,20 @@ def with_stops(block: Block) -> Block:
     return block.replace(rewards=jnp.where(fair, 0, block.rewards)).with_stop(jnp.asarray(False))
 
 
-def sort_states(block: Block, values: Array, policy: Array) -> Sorted:
-    """Sorts the states of a block from `with_stops`, given a solution at a discount near 1."""
+def sort_states(block: Block, values: Array, policy: Array, may_gain: bool) -> Sorted:
+    """Sorts the states of a block from `with_stops`, given a solution at a discount near 1.
+
+    `may_gain` is false if it is known that no pair without a leak pays a positive reward.
+    """
     stop = block.shape[0] - 1
     stopping = chosen(jnp.full(policy.shape, stop), stop + 1)
     endless = block.allowed & (block.leak == 0)
     lasting = can_stay(block, endless)
     resting = can_stay(block, lasting & (block.rewards == 0))
-    (gaining, loop_policy), not_losing, settled = _find_loops(block, lasting, policy)
+    gaining = not_losing = jnp.zeros(policy.shape, bool)
+    loop_policy, settled = policy, jnp.ones((2, policy.shape[1]), bool)
+    if may_gain:
+        (gaining, loop_policy), not_losing, settled = _find_loops(block, lasting, policy)
 
     usable = block.allowed | (stopping & some(resting))
     ends = block.leak > 0

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxplan.operators.lanes import where_lanes
+from jaxplan.operators.lanes import in_one_pass, largest, total, where_lanes
 
 Step = Callable[[Array], Array]
 
@@ -84,13 +84,13 @@ class _Search(NamedTuple):
 
 def _bicgstab(step: Step, rhs: Array, weights: Array, sweeps: Array, patience: Array) -> _Best:
     """The iterate with the least weighted residual, of those before `patience` ran out."""
-    first = jnp.max(abs(rhs) * weights, 0)
+    first = largest(abs(rhs) * weights)
     # Values have still to arrive in some state, and only sweeps can bring them.
     arriving = first > jnp.finfo(rhs.dtype).eps ** -2
     scale = weights / first
 
-    def dot(a: Array, b: Array) -> Array:
-        return jnp.sum((a * scale) * (b * scale), 0)
+    def weigh(a: Array, b: Array) -> Array:
+        return (a * scale) * (b * scale)
 
     def apply(vector: Array) -> tuple[Array, Array]:
         swept = sweep(step, vector, sweeps)
@@ -98,17 +98,16 @@ def _bicgstab(step: Step, rhs: Array, weights: Array, sweeps: Array, patience: A
 
     def advance(state: _Search) -> _Search:
         along, image = apply(state.direction)
-        projection = dot(rhs, image)
+        projection = total(weigh(rhs, image))
         length = state.overlap / projection
         halfway = state.residual - length * image
         across, turned = apply(halfway)
-        norm = dot(turned, turned)
-        turn = jnp.where(norm > 0, dot(turned, halfway) / norm, 0)
+        norm, along_turned = in_one_pass(total_of=[weigh(turned, turned), weigh(turned, halfway)])
+        turn = jnp.where(norm > 0, along_turned / norm, 0)
         x = state.x + length * along + turn * across
         residual = halfway - turn * turned
-        overlap = dot(rhs, residual)
+        excess, overlap = in_one_pass([abs(residual) * weights], [weigh(rhs, residual)])
         direction = residual + overlap / (projection * turn) * (state.direction - turn * image)
-        excess = jnp.max(abs(residual) * weights, 0)
         better = working(state) & (excess < state.best.excess) & jnp.isfinite(overlap)
         idle = jnp.where(better & (excess < 0.9 * state.best.excess), 0, state.idle + 1)
         best = where_lanes(better, _Best(x, residual, excess), state.best)
@@ -119,5 +118,5 @@ def _bicgstab(step: Step, rhs: Array, weights: Array, sweeps: Array, patience: A
 
     zeros = jnp.zeros_like(rhs)
     idle = jnp.zeros(first.shape, jnp.int32)
-    start = _Search(zeros, rhs, rhs, dot(rhs, rhs), idle, _Best(zeros, rhs, first))
+    start = _Search(zeros, rhs, rhs, total(weigh(rhs, rhs)), idle, _Best(zeros, rhs, first))
     return jax.lax.while_loop(lambda state: working(state).any(), advance, start).best

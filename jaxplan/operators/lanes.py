@@ -5,7 +5,7 @@ written out, so short axes are written out here.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,8 @@ import numpy as np
 from jax import Array
 
 LONGEST_UNROLLED = 12
+# A joint pass is not vectorised, so separate ones win on long arrays.
+_LONGEST_JOINT_PASS = 2**14
 
 
 def on_cpu() -> bool:
@@ -37,13 +39,20 @@ some = _reduction(jax.lax.bitwise_or, jnp.any)
 every = _reduction(jax.lax.bitwise_and, jnp.all)
 
 
-def largest_of_each(*arrays: Array) -> tuple[Array, ...]:
-    """`largest` of each array, in one pass. On small arrays, it is the passes that take time."""
-    arrays = tuple(jnp.broadcast_arrays(*arrays))
-    if len(arrays[0]) <= LONGEST_UNROLLED:
-        return tuple(map(largest, arrays))
-    lowest = tuple(np.array(-np.inf, array.dtype) for array in arrays)
-    return jax.lax.reduce(arrays, lowest, lambda a, b: tuple(map(jax.lax.max, a, b)), (0,))
+def in_one_pass(
+    largest_of: Sequence[Array] = (), total_of: Sequence[Array] = ()
+) -> Sequence[Array]:
+    """Several reductions at once, since on small arrays it is the passes that take time."""
+    arrays = tuple(jnp.broadcast_arrays(*largest_of, *total_of))
+    split = len(largest_of)
+    if not LONGEST_UNROLLED < len(arrays[0]) <= _LONGEST_JOINT_PASS:
+        return (*map(largest, arrays[:split]), *map(total, arrays[split:]))
+
+    def combine(a: tuple, b: tuple) -> tuple:
+        return (*map(jax.lax.max, a[:split], b[:split]), *map(jax.lax.add, a[split:], b[split:]))
+
+    starts = (np.array(-np.inf if i < split else 0, a.dtype) for i, a in enumerate(arrays))
+    return jax.lax.reduce(arrays, tuple(starts), combine, (0,))
 
 
 def rows(array: Array) -> list[Array]:
