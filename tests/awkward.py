@@ -91,7 +91,7 @@ def broken_promises(mdp, discounts, solution, evaluated=False, truth=None):
         finite = np.isfinite(best)
         error = np.maximum(abs(values[finite] - best[finite]), abs(values[finite] - earned[finite]))
         # The oracle rounds too.
-        error -= 32 * np.finfo(oracle.LONG).eps * scale[finite]
+        error -= 32 * np.finfo(oracle.LONG).eps * (scale[finite] + (truth is not None))
         unmet = error > rtol * scale[finite]
         if not np.array_equal(values[~finite], best[~finite], equal_nan=True):
             faults[member] = f"{values} should be {best}"

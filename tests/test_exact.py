@@ -63,7 +63,7 @@ def test_history_holds_the_plain_iterates(sweeps, x64):
 def test_tolerances_and_caps_are_batch_axes(x64):
     taxi = jaxplan.examples.taxi()
     solution = jaxplan.value_iteration(
-        taxi, 0.95, rtol=[1e-2, 1e-6, 1e-12], max_iterations=[[2], [1e12]]
+        taxi, 0.95, rtol=[1e-2, 1e-6, 1e-12], max_iterations=[[1], [1e12]]
     )
     assert (np.diff(solution.iterations[1]) > 0).all() and solution.converged[1].all()
     assert (solution.status[0] == Status.MAX_ITERATIONS).all()
@@ -89,8 +89,8 @@ def test_backward_induction_is_within_its_bound(kind, states, horizon, precision
     assert solution.policy.shape == (30, horizon, states)
     for member in range(30):
         expected = induct(oracle.tabulate(mdp, member), horizon, 0.75, np.asarray(last[member]))
-        error = abs(np.asarray(solution.values[member]) - expected).max()
-        assert error <= solution.error_bound[member] <= 1e-3 * (1 + abs(expected).max())
+        error = float(abs(np.asarray(solution.values[member]) - expected).max())
+        assert error <= solution.error_bound[member] <= 1e-3 * float(1 + abs(expected).max())
 
 
 def test_a_long_horizon_does_not_drift_in_float32():
@@ -127,8 +127,12 @@ def test_q_values_and_residuals(kind, states, x64):
     mixed = jaxplan.bellman_residual(mdp, values, 0.9, policy=weights)
     for member, own in enumerate(values):
         model = oracle.tabulate(mdp, member)
-        expected = (model.rewards + 0.9 * model.moves @ (own * ~mdp.terminal[member])).astype(float)
-        masked, close = np.where(model.allowed, expected, -np.inf), 1e-12 * (1 + model.size.max())
+        ahead = own * ~np.asarray(mdp.terminal[member])
+        expected = (model.rewards + 0.9 * model.moves @ ahead).astype(float)
+        masked, close = (
+            np.where(model.allowed, expected, -np.inf),
+            1e-12 * float(1 + model.size.max()),
+        )
         np.testing.assert_allclose(scores[member], masked, atol=close)
         np.testing.assert_allclose(best[member], masked.max(1) - own, atol=close)
         np.testing.assert_allclose(

@@ -90,6 +90,7 @@ def bracket(
     least_leak = smallest(smallest(jnp.where(block.allowed, block.leak, 1)))
     uniform = least_leak == largest(largest(jnp.where(block.allowed, block.leak, 0)))
     inert = _inert_states(block)
+    underflow = jnp.finfo(values.dtype).tiny / block.unit
     # Unless rounding is in the way, the bound halves in fewer steps than this.
     patience = 20 + 4 / least_leak
     if method in (methods.policy_iteration, methods.fastest):
@@ -108,7 +109,7 @@ def bracket(
         own, size, leak, steps = (
             pick(array, policy) for array in (advantages, block.size, block.leak, horizon)
         )
-        blur = block.backup_error(size, radius) + noise
+        blur = block.backup_error(size, radius) + noise + underflow
         highest = largest((advantages + block.backup_error(block.size, radius)) * horizon)
         upper, below, minus_least = in_one_pass([highest, (blur - own) * steps, -size * steps])
         shift = jnp.where(uniform, (upper - below) / 2, jnp.clip(0, -below, upper))

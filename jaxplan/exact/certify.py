@@ -87,7 +87,7 @@ def certify(
             block.replace(rewards=rewards, size=size, allowed=by_job(block.allowed, rivals, tied)),
             by_job(values, zero, zero),
             known.policy,
-            tolerance=by_job(tolerance, *(pick(size, known.policy) / 4 + f for f in (floor, 0))),
+            tolerance=by_job(tolerance, *(pick(size, known.policy) / 16 + f for f in (floor, 0))),
             share=by_job(share, zero + 0.25, zero + 0.25),
             bias=by_job(zero, zero + 1, zero - 1),
             limit=jnp.where(job == _VALUES, limit, jnp.iinfo(jnp.int32).max),

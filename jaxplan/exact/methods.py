@@ -62,9 +62,8 @@ def modified_policy_iteration(block: Block, now: Progress, slow: Array) -> tuple
 def policy_iteration(block: Block, now: Progress, slow: Array) -> tuple[Array, Array]:
     """The greedy policy's own values."""
     chain = block.follow(now.policy)
-    return solve_chain(
-        chain, now.residual, _enough(chain, now, 1e-9 * largest(abs(now.residual)))
-    ), slow
+    enough = _enough(chain, now, 1e-9 * largest(abs(now.residual)))
+    return solve_chain(chain, now.residual, enough), slow
 
 
 def fastest(block: Block, now: Progress, slow: Array) -> tuple[Array, Array]:

@@ -236,7 +236,9 @@ class MDP:
             return self
         going_on, termination, rewards = self.probabilities, self.termination, self.rewards
         if self.transition_rewards is not None:
-            rewards = rewards + (self.probabilities * self.transition_rewards).sum(-1)
+            # Each outcome's total comes first, since its two parts may cancel.
+            paid = (self.probabilities * (rewards[..., None] + self.transition_rewards)).sum(-1)
+            rewards = paid if termination is None else paid + termination * rewards
         if self.done is not None:
             going_on = jnp.where(self.done, 0, self.probabilities)
             ending = jnp.where(self.done, self.probabilities, 0).sum(-1)

@@ -157,9 +157,10 @@ class Block:
         )
         advantages = (self.rewards - self.leak * high) + change - self.leak * low
         # A row is taken to sum to exactly 1, which moves all its terms in the same proportion.
-        error = (self.sum_roundings - _FIXED_ROUNDINGS + 4) * spread
-        error += self.sum_roundings * abs(change)
-        error += self.pair_roundings * (self.size + self.leak * abs(high))
+        terms = self.sum_roundings - _FIXED_ROUNDINGS
+        pair_roundings = jnp.minimum(self.pair_roundings, 2 * terms + _FIXED_ROUNDINGS)
+        error = (terms + 3) * spread + self.sum_roundings * abs(change)
+        error += pair_roundings * (self.size + self.leak * abs(high))
         return self.mask(advantages), self.unit * error
 
     def with_counted_roundings(self) -> "Block":
