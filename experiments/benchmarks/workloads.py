@@ -60,7 +60,7 @@ def _grids(rng: np.random.Generator, side: int, discounts: np.ndarray) -> Worklo
     """A move slips to either side. Three cells pay, all steps cost a little, and nothing ends."""
     count, states = len(discounts), side * side
     moves = np.array([(-1, 0), (0, 1), (1, 0), (0, -1)])
-    moves = moves[(np.arange(4)[:, None] + [0, 1, 3]) % 4]
+    moves = np.stack([np.roll(moves, -turn, 0) for turn in (0, 1, 3)], 1)
     cells = np.stack(np.divmod(np.arange(states), side), -1)
     next_states = np.clip(cells[:, None, None] + moves, 0, side - 1) @ [side, 1]
     slip = rng.uniform(0.05, 0.6, (count, 1, 1))

@@ -1,0 +1,32 @@
+"""Random words that are a pure function of a key and two counters.
+
+This is the Threefry-2x32 generator of `jax.random` (Salmon and others, 2011), written out. On a CPU
+JAX runs its own as a loop over whole arrays, while this one fuses into the code that uses it.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = np.uint32(0x1BD11BDA)
+
+
+def key_words(key: Array) -> Array:
+    """The two words that stand for one typed key, of any generator."""
+    return jax.random.bits(key, (2,), jnp.uint32)
+
+
+def random_words(words: Array, first: ArrayLike, second: ArrayLike) -> tuple[Array, Array]:
+    """Two uniform uint32 for each pair of counters. Each of the two `words` broadcasts too."""
+    schedule = (words[0], words[1], words[0] ^ words[1] ^ _PARITY)
+    x = jnp.asarray(first).astype(jnp.uint32) + schedule[0]
+    y = jnp.asarray(second).astype(jnp.uint32) + schedule[1]
+    for group in range(1, 6):
+        for bits in _ROTATIONS[(group - 1) % 2]:
+            x = x + y
+            y = ((y << bits) | (y >> (32 - bits))) ^ x
+        x, y = x + schedule[group % 3], y + schedule[(group + 1) % 3] + np.uint32(group)
+    return x, y
