@@ -1,6 +1,9 @@
 """Batched, certified planning for finite Markov decision processes."""
 
 from jaxplan import examples
+from jaxplan.decision.records import Decision, Estimate, Trajectory
+from jaxplan.decision.rollout_planner import rollout_planner
+from jaxplan.decision.rollouts import estimate_q_values, estimate_value, rollout
 from jaxplan.exact.finite_horizon import backward_induction
 from jaxplan.exact.one_step import bellman_residual, greedy_policy, q_values
 from jaxplan.exact.solution import FiniteHorizonSolution, Solution
@@ -14,16 +17,23 @@ from jaxplan.exact.solvers import (
 from jaxplan.exact.visits import expected_visits
 from jaxplan.host.csv_model import read_csv
 from jaxplan.models.mdp import MDP
+from jaxplan.models.simulator import Simulator
 from jaxplan.models.stack import stack
 from jaxplan.models.status import Status
 
 __all__ = [
     "MDP",
+    "Decision",
+    "Estimate",
     "FiniteHorizonSolution",
+    "Simulator",
     "Solution",
     "Status",
+    "Trajectory",
     "backward_induction",
     "bellman_residual",
+    "estimate_q_values",
+    "estimate_value",
     "evaluate_policy",
     "examples",
     "expected_visits",
@@ -32,6 +42,8 @@ __all__ = [
     "policy_iteration",
     "q_values",
     "read_csv",
+    "rollout",
+    "rollout_planner",
     "solve",
     "stack",
     "value_iteration",

@@ -173,7 +173,7 @@ def restricted():
         (lambda m: jaxplan.solve(m, 0.9, initial_values=[0, np.inf, 0]), "inf at state 1"),
         (lambda m: jaxplan.solve(m.probabilities, 0.9), "mdp must be a jaxplan.MDP"),
         (lambda m: jaxplan.value_iteration(m, 0.9, max_iterations=2.5), "max_iterations.*2.5"),
-        (lambda m: jaxplan.value_iteration(m, 0.9, record=-1), "record must not be negative"),
+        (lambda m: jaxplan.value_iteration(m, 0.9, record=-1), "record must be from 0"),
         (lambda m: jaxplan.modified_policy_iteration(m, 0.9, sweeps=0), "sweeps.*at least 1"),
         (lambda m: jaxplan.evaluate_policy(m, [0, 1, 2], 0.9), "0 to 1; found 2 at state 2"),
         (lambda m: jaxplan.evaluate_policy(m, [0, 0, 0], 0.9), "not allowed; found 0 at state 1"),

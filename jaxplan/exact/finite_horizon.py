@@ -6,15 +6,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxplan.exact.problem import (
-    Problem,
-    blank_invalid,
-    block_of,
-    layout_of,
-    start_values,
-    static_count,
-    under_policy,
-)
+from jaxplan.exact.chunks import block_of, layout_of, start_values, under_policy
 from jaxplan.exact.solution import FiniteHorizonSolution
 from jaxplan.models.mdp import MDP
 from jaxplan.models.status import Status
@@ -22,6 +14,7 @@ from jaxplan.operators.batching import Arrays, map_members, run_job
 from jaxplan.operators.block import Block, add_exactly, finite_part
 from jaxplan.operators.greedy import action_gap, greedy
 from jaxplan.operators.lanes import every, largest, pick, some
+from jaxplan.operators.problem import Problem, blank_invalid, static_count
 
 # Up to here, float32 backups lose less than its default tolerance in all but contrived models.
 _LONGEST_PLAIN_FLOAT32 = 64

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxplan.exact import methods
-from jaxplan.exact.problem import Problem, blank_invalid, block_of, layout_of, start_values
+from jaxplan.exact.chunks import block_of, layout_of, start_values
 from jaxplan.exact.stages import Options, solve_job
 from jaxplan.models.numerics import is_traced
 from jaxplan.operators.batching import Arrays, batch_shape, map_members, run_job
 from jaxplan.operators.greedy import greedy
 from jaxplan.operators.krylov import sweep
 from jaxplan.operators.lanes import largest, pick
+from jaxplan.operators.problem import Problem, blank_invalid
 
 
 def record_backups(problem: Problem, count: int) -> Arrays:

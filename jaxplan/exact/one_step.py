@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxplan.exact.problem import Problem, blank_invalid, block_of, layout_of, start_values
+from jaxplan.exact.chunks import block_of, layout_of, start_values
 from jaxplan.models.checks import Checks, as_floats, as_numbers, common_batch, with_axes
 from jaxplan.models.keys import typed_keys
 from jaxplan.models.mdp import MDP
@@ -14,6 +14,7 @@ from jaxplan.models.numerics import working_dtype
 from jaxplan.operators.batching import Arrays, map_members, run_job
 from jaxplan.operators.greedy import greedy
 from jaxplan.operators.lanes import largest, pick, total
+from jaxplan.operators.problem import Problem, blank_invalid
 
 
 def q_values(mdp: MDP, values: ArrayLike, discount: ArrayLike) -> Array:

@@ -14,10 +14,10 @@ from jax.typing import ArrayLike
 
 from jaxplan.exact import methods
 from jaxplan.exact.history import record_backups, record_evaluations
-from jaxplan.exact.problem import Problem, static_count
 from jaxplan.exact.solution import Solution
 from jaxplan.exact.stages import run_stages
 from jaxplan.models.mdp import MDP
+from jaxplan.operators.problem import Problem, static_count
 
 
 def solve(

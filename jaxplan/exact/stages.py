@@ -9,16 +9,8 @@ from jax import Array
 from jaxplan.exact import methods, undiscounted
 from jaxplan.exact.bracket import bracket
 from jaxplan.exact.certify import certify
+from jaxplan.exact.chunks import block_of, layout_of, start_values, under_policy
 from jaxplan.exact.methods import Method
-from jaxplan.exact.problem import (
-    NO_LIMIT,
-    Problem,
-    blank_invalid,
-    block_of,
-    layout_of,
-    start_values,
-    under_policy,
-)
 from jaxplan.exact.solution import Solution
 from jaxplan.models.numerics import is_traced
 from jaxplan.models.status import Status
@@ -26,6 +18,7 @@ from jaxplan.operators.batching import Arrays, map_members, run_job
 from jaxplan.operators.block import Block, finite_part
 from jaxplan.operators.greedy import action_gap
 from jaxplan.operators.lanes import largest, smallest, some
+from jaxplan.operators.problem import NO_LIMIT, Problem, blank_invalid
 
 # A model that leaks less than this is first solved at the stand-in discount, for a good start.
 _LEAST_LEAK = 4e-6

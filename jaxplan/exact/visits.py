@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxplan.exact.problem import Problem, blank_invalid, block_of, layout_of, under_policy
+from jaxplan.exact.chunks import block_of, layout_of, under_policy
 from jaxplan.models.mdp import MDP
 from jaxplan.operators.batching import Arrays, map_members, run_job
 from jaxplan.operators.block import Block
 from jaxplan.operators.lanes import every, largest, total
 from jaxplan.operators.linear import solve_chain
+from jaxplan.operators.problem import Problem, blank_invalid
 from jaxplan.operators.reach import can_reach, fixed_point
 from jaxplan.operators.tables import Table
 

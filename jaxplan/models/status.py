@@ -18,6 +18,7 @@ class Status(enum.IntEnum):
     PRECISION_LIMIT = 2
     UNBOUNDED = 3
     INVALID = 4
+    TRUNCATED = 5
 
     @property
     def message(self) -> str:
@@ -34,6 +35,10 @@ _MESSAGES = {
     Status.UNBOUNDED: (
         "some states have no finite value, since their rewards go on for ever; "
         "use a discount below 1, or let episodes end"
+    ),
+    Status.TRUNCATED: (
+        "some episodes had not ended at the cap on their length; "
+        "give a horizon, a discount below 1, or a policy that ends"
     ),
     Status.INVALID: "the input is invalid; call outside jit and vmap to see where",
 }

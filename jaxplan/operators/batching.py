@@ -34,16 +34,27 @@ RANKS = validate.RANKS | {
 }
 
 _TASKS_PER_THREAD = 2
-_LEAST_THREADED_ENTRIES = 2**15
+_LEAST_THREADED_WORK = 2**15
+
+
+def ranked(name: str, rank: int) -> str:
+    """A name for an array that is not in `RANKS`, with its rank written into it."""
+    return f"{name}#{rank}"
+
+
+def _rank(name: str) -> int:
+    return RANKS[name] if name in RANKS else int(name.rpartition("#")[2])
 
 
 def batch_shape(arrays: Arrays) -> tuple[int, ...]:
     """The shape that the batch axes of `arrays` broadcast to."""
-    return common_batch({name: _own_batch(name, array) for name, array in arrays.items()})
+    return common_batch(
+        {name.partition("#")[0]: _own_batch(name, array) for name, array in arrays.items()}
+    )
 
 
 def _own_batch(name: str, array: Any) -> tuple[int, ...]:
-    return array.shape[: array.ndim - RANKS[name]]
+    return array.shape[: array.ndim - _rank(name)]
 
 
 def run_job(job: Kernel, arrays: Arrays, options: Any, *, differentiable: bool) -> Arrays:
@@ -73,7 +84,7 @@ def _probe() -> Array:
     return jnp.zeros((), bool)
 
 
-@functools.cache
+@functools.lru_cache(256)
 def _transformable(job: Kernel, options: Any, differentiable: bool) -> Callable[[Arrays], Arrays]:
     compiled = jax.jit(lambda arrays: job(arrays, options))
     mappable = jax.custom_batching.custom_vmap(compiled)
@@ -96,7 +107,7 @@ def _transformable(job: Kernel, options: Any, differentiable: bool) -> Callable[
     def differentiate(primals: tuple, tangents: tuple) -> tuple:
         if not differentiable:
             raise NotImplementedError(
-                "this solver has no derivative; pass its arguments through jax.lax.stop_gradient"
+                "this planner has no derivative; pass its arguments through jax.lax.stop_gradient"
             )
         return jax.jvp(compiled, primals, tangents)
 
@@ -119,7 +130,7 @@ def map_members(
     batch = batch_shape(arrays)
     on_host = on_cpu() and not is_traced(arrays)
     xp: Any = np if on_host else jnp
-    threads = _thread_count(arrays, batch) if on_host else 1
+    threads = _thread_count(math.prod(batch) * layout.work) if on_host else 1
     members, place = _cut(xp, arrays, batch, layout, threads)
     count = len(members)
     if wanted is not None:
@@ -190,7 +201,7 @@ def _run_chunks(
                 flat = jax.lax.dynamic_slice_in_dim(flat, index[0], 1)
             else:
                 flat = flat.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return jnp.moveaxis(flat, 0, -1) if RANKS[name] else jnp.broadcast_to(flat, chunk.shape)
+        return jnp.moveaxis(flat, 0, -1) if _rank(name) else jnp.broadcast_to(flat, chunk.shape)
 
     @jax.jit
     def run(chunk: Array) -> Arrays:
@@ -216,9 +227,8 @@ def _run_chunks(
     return {name: a.reshape(members.size, *a.shape[2:]) for name, a in stacked.items()}
 
 
-def _thread_count(arrays: Arrays, batch: tuple[int, ...]) -> int:
-    entries = math.prod(batch) * math.prod(arrays["probabilities"].shape[-3:])
-    if entries < _LEAST_THREADED_ENTRIES:
+def _thread_count(work: int) -> int:
+    if work < _LEAST_THREADED_WORK:
         return 1
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

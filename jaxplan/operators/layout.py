@@ -20,10 +20,12 @@ class Layout:
 
     Attributes:
         lanes: the most members in a chunk.
+        work: roughly how many numbers a member handles, to tell whether threads would pay.
         shared: the arrays in which the members of a chunk must not differ.
     """
 
     lanes: int
+    work: int
     shared: tuple[str, ...] = ()
 
 
@@ -42,14 +44,15 @@ def choose_layout(arrays: dict[str, Array], members: int, products: bool) -> Lay
     states, actions, outcomes = table.shape[-RANKS["probabilities"] :]
     entries = states * actions * outcomes
     if states <= LONGEST_UNROLLED and on_cpu():
-        return Layout(max(1, min(_MOST_CPU_LANES, _CACHED_ENTRIES // entries)))
+        return Layout(max(1, min(_MOST_CPU_LANES, _CACHED_ENTRIES // entries)), entries)
     tables = math.prod(table.shape[:-3])
     if "next_states" not in arrays and states > LONGEST_UNROLLED and tables < members:
         if not products:
-            return Layout(1)
+            return Layout(1, entries)
         # Rewards that depend on the outcome are as large as the table while they are summed.
         paid = ("transition_rewards", "rewards") if "transition_rewards" in arrays else ()
         shared = ("probabilities", *paid)
         fitting = max(1, _ACCELERATOR_ENTRIES // (8 * states * actions))
-        return Layout(_MOST_PRODUCT_LANES if on_cpu() else fitting, shared)
-    return Layout(1 if on_cpu() else max(1, _ACCELERATOR_ENTRIES // (2 * entries + 32 * states)))
+        return Layout(_MOST_PRODUCT_LANES if on_cpu() else fitting, entries, shared)
+    fitting = max(1, _ACCELERATOR_ENTRIES // (2 * entries + 32 * states))
+    return Layout(1 if on_cpu() else fitting, entries)

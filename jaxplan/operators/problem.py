@@ -1,4 +1,4 @@
-"""Checks the arguments of an exact planner, and gathers them into the arrays of a job."""
+"""Checks the arguments of a planner, and gathers them into the arrays of a job."""
 
 import math
 import operator
@@ -12,10 +12,7 @@ from jaxplan.models.checks import Checks, as_floats, as_numbers, replace_bad, wi
 from jaxplan.models.mdp import MDP
 from jaxplan.models.numerics import is_traced, namespace, working_dtype
 from jaxplan.models.status import Status
-from jaxplan.operators.batching import RANKS, Arrays, batch_shape
-from jaxplan.operators.block import Block
-from jaxplan.operators.lanes import some
-from jaxplan.operators.layout import Layout, choose_layout
+from jaxplan.operators.batching import RANKS, Arrays, batch_shape, ranked
 
 NO_LIMIT = np.iinfo(np.int32).max
 
@@ -32,15 +29,13 @@ class Problem:
             raise ValueError("mdp was built in float64, which is not enabled here")
         self.checks = Checks(mdp.state_names, mdp.action_names)
         self.checks.valid = mdp.valid
-        self._arrays: Arrays = {
-            k: v for k, v in mdp.arrays.items() if k not in ("initial", "valid")
-        }
+        self.added: Arrays = {k: v for k, v in mdp.arrays.items() if k not in ("initial", "valid")}
         self.number("discount", discount, "from 0 to 1", 1)
 
     @property
     def may_be_one(self) -> bool:
         """Whether some discount is 1, or might be."""
-        discount = self._arrays["discount"]
+        discount = self.added["discount"]
         return is_traced(discount) or bool((discount == 1).any())
 
     def number(self, name: str, value: Any, wanted: str, most: float = math.inf) -> None:
@@ -48,7 +43,7 @@ class Problem:
         array = as_numbers(name, value)
         ok = (array >= 0) & (array <= most) & (array < math.inf)
         self.checks.require(ok, f"{name} must be {wanted}", (), array)
-        self._arrays[name] = as_floats(name, replace_bad(ok, array), self.dtype)
+        self.added[_scalar(name)] = as_floats(name, replace_bad(ok, array), self.dtype)
 
     def count(self, name: str, value: Any, least: int) -> None:
         """Adds `[...]` whole numbers."""
@@ -58,7 +53,7 @@ class Problem:
         self.checks.require(ok, f"{name} must be a whole number, at least {least}", (), array)
         huge = array.astype(np.float32) >= NO_LIMIT
         whole = xp.where(ok & ~huge, array, least).astype(np.int32)
-        self._arrays[name] = xp.where(huge, np.int32(NO_LIMIT), whole)
+        self.added[_scalar(name)] = xp.where(huge, np.int32(NO_LIMIT), whole)
 
     def tolerances(self, rtol: Any, atol: Any) -> None:
         """Adds `rtol`, with its default for the precision, and `atol`."""
@@ -77,7 +72,7 @@ class Problem:
             problem = f"{name} must {'not be NaN' if infinite else f'be finite in {self.dtype}'}"
             self.checks.require(ok, problem, ("state",), array)
             array = replace_bad(ok, array)
-        self._arrays["values"] = array
+        self.added["values"] = array
 
     def policy(self, name: str, value: Any) -> None:
         """Adds integers `[..., S]` as "policy", or floats `[..., S, A]` as "weights"."""
@@ -94,9 +89,9 @@ class Problem:
         axes = ("state", "action")
         weights = as_floats(name, array, self.dtype)
         weights, _ = self.checks.distributions(name, weights, axes, unless=self.mdp.terminal)
-        self._arrays["weights"] = weights
+        self.added["weights"] = weights
         if self.mdp.allowed is not None:
-            batch_shape(self._arrays)
+            batch_shape(self.added)
             ok = (weights == 0) | _local(self.mdp.allowed, weights)
             unless = None if self.mdp.terminal is None else _local(self.mdp.terminal, ok)[..., None]
             problem = f"{name} gives probability to an action that is not allowed"
@@ -107,9 +102,9 @@ class Problem:
         array = with_axes(name, as_numbers(name, value), (self.mdp.num_states,))
         array = array.astype(np.int32) if array.dtype == bool else array
         policy = self.checks.indices(name, array, self.mdp.num_actions, ("state",))
-        self._arrays[key] = policy
+        self.added[key] = policy
         if self.mdp.allowed is not None:
-            batch_shape(self._arrays)
+            batch_shape(self.added)
             taken = policy[..., None] == np.arange(self.mdp.num_actions)
             ok = (taken & _local(self.mdp.allowed, taken)).any(-1)
             unless = None if self.mdp.terminal is None else _local(self.mdp.terminal, ok)
@@ -122,15 +117,15 @@ class Problem:
             value = 0 if self.mdp.initial is None else self.mdp.initial
         array, size = as_numbers("start", value), self.mdp.num_states
         if array.dtype.kind in "iu":
-            self._arrays["start_state"] = self.checks.indices("start", array, size, ())
+            self.added["start_state"] = self.checks.indices("start", array, size, ())
         else:
             weights = with_axes("start", as_floats("start", array, self.dtype), (size,))
-            self._arrays["start"], _ = self.checks.distributions("start", weights, ("state",))
+            self.added["start"], _ = self.checks.distributions("start", weights, ("state",))
 
     def given_policy(self, status: Array, steps: tuple[int, ...] = ()) -> Array:
         """The policy that was added, for each member and each of `steps`."""
-        name, blank = ("policy", -1) if "policy" in self._arrays else ("weights", np.nan)
-        policy, rank = self._arrays[name], RANKS[name]
+        name, blank = ("policy", -1) if "policy" in self.added else ("weights", np.nan)
+        policy, rank = self.added[name], RANKS[name]
         policy = jnp.expand_dims(policy, range(-rank - len(steps), -rank))
         invalid = jnp.expand_dims(status == int(Status.INVALID), range(-rank - len(steps), 0))
         shape = status.shape + steps + policy.shape[-rank:]
@@ -138,11 +133,15 @@ class Problem:
 
     def arrays(self) -> Arrays:
         """Everything added, with "valid" if some check could not raise."""
-        arrays = dict(self._arrays)
+        arrays = dict(self.added)
         if self.checks.valid is not None:
             arrays["valid"] = self.checks.valid
         batch_shape(arrays)
         return arrays
+
+
+def _scalar(name: str) -> str:
+    return name if name in RANKS else ranked(name, 0)
 
 
 def _local(array: Any, other: Any) -> Any:
@@ -150,52 +149,26 @@ def _local(array: Any, other: Any) -> Any:
     return namespace(array, other).asarray(array)
 
 
-def static_count(name: str, value: Any) -> int:
+def static_count(name: str, value: Any, least: int = 0) -> int:
     """A count that sets a shape, and so cannot be traced."""
     try:
         count = operator.index(value)
     except TypeError:
         raise ValueError(f"{name} must be one integer, static under jit; found {value!r}") from None
-    if count < 0:
-        raise ValueError(f"{name} must not be negative; found {count}")
+    if not least <= count <= NO_LIMIT:
+        raise ValueError(f"{name} must be from {least} to {NO_LIMIT:,}; found {count}")
     return count
-
-
-def layout_of(arrays: Arrays, products: bool = False) -> Layout:
-    """The layout for a job. `products` says that its kernel needs only `Block.expect`."""
-    layout = choose_layout(arrays, math.prod(batch_shape(arrays)), products)
-    policies = tuple(name for name in ("policy", "weights") if name in arrays)
-    return Layout(layout.lanes, layout.shared + policies) if layout.shared else layout
-
-
-def block_of(arrays: Arrays, discount: Array | None = None) -> Block:
-    """The block of a chunk's model. At discount 0, an invalid member's work is trivial."""
-    discount = arrays["discount"] if discount is None else discount
-    return Block.build(arrays, jnp.where(arrays.get("valid", True), discount, 0))
-
-
-def under_policy(block: Block, arrays: Arrays) -> Block:
-    """`block` with the job's policy as its only action, if the job has one."""
-    if "weights" in arrays:
-        weights = arrays["weights"].swapaxes(0, 1)
-        # The checks empty a bad row that they let pass, as in a terminal state.
-        return block.mix(jnp.where(some(weights > 0), weights, 1 / len(weights)))
-    return block.follow(arrays["policy"]) if "policy" in arrays else block
-
-
-def start_values(block: Block, arrays: Arrays) -> Array:
-    """The job's values `[S, L]`, or zeros. A terminal state is worth 0 whatever they say."""
-    # The compiler would take seconds to work through a million zeros that it knew in advance.
-    values = arrays.get("values", 0 * arrays["discount"])
-    return jnp.broadcast_to(jnp.where(arrays.get("terminal", False), 0, values), block.shape[1:])
 
 
 def blank_invalid(arrays: Arrays, results: Arrays) -> Arrays:
     """A chunk's `results`, with NaN, action -1 and `Status.INVALID` for invalid members."""
     if "valid" not in arrays:
         return results
-    blanks = {"status": int(Status.INVALID), "iterations": 0}
+    by_name = {"status": int(Status.INVALID), "iterations": 0}
+    by_kind = {"f": np.nan, "i": -1}
     return {
-        name: jnp.where(arrays["valid"], a, blanks.get(name, -1 if a.dtype.kind == "i" else np.nan))
+        name: jnp.where(
+            arrays["valid"], a, np.array(by_name.get(name, by_kind.get(a.dtype.kind, 0)), a.dtype)
+        )
         for name, a in results.items()
     }

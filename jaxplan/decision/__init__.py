@@ -1,0 +1,1 @@
+"""Rollouts, and planning from one state at decision time."""

@@ -1,0 +1,42 @@
+"""Carries a user's function into a job, with whatever traced values it has closed over."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxplan.models.numerics import is_traced
+
+
+@dataclasses.dataclass(frozen=True)
+class Carried:
+    """A function to call as `carried(constants, *arguments)`. It is equal to its like."""
+
+    function: Callable[..., Any]
+    takes_constants: bool
+
+    def __call__(self, constants: list, *arguments: Any) -> Any:
+        return (
+            self.function(constants, *arguments)
+            if self.takes_constants
+            else self.function(*arguments)
+        )
+
+
+def carry(function: Callable[..., Any], *examples: Any) -> tuple[Carried, list, Any]:
+    """`function` without hidden tracers, the constants to pass it, and the shapes that it returns.
+
+    The scheduler must see every array that a caller's `vmap` maps over.
+    """
+    program, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
+    if not is_traced(program.consts):
+        return Carried(function, False), [], shapes
+    jaxpr, structure = program.jaxpr, jax.tree.structure(shapes)
+
+    def replay(constants: list, *arguments: Any) -> Any:
+        return structure.unflatten(
+            jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(arguments))
+        )
+
+    return Carried(replay, True), list(program.consts), shapes
