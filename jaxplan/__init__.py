@@ -1,6 +1,8 @@
 """Batched, certified planning for finite Markov decision processes."""
 
 from jaxplan import examples
+from jaxplan.decision.heuristic_search import heuristic_search
+from jaxplan.decision.mcts import mcts
 from jaxplan.decision.records import Decision, Estimate, Trajectory
 from jaxplan.decision.rollout_planner import rollout_planner
 from jaxplan.decision.rollouts import estimate_q_values, estimate_value, rollout
@@ -14,6 +16,7 @@ from jaxplan.exact.solvers import (
     solve,
     value_iteration,
 )
+from jaxplan.exact.variance import return_variance
 from jaxplan.exact.visits import expected_visits
 from jaxplan.host.csv_model import read_csv
 from jaxplan.models.mdp import MDP
@@ -38,10 +41,13 @@ __all__ = [
     "examples",
     "expected_visits",
     "greedy_policy",
+    "heuristic_search",
+    "mcts",
     "modified_policy_iteration",
     "policy_iteration",
     "q_values",
     "read_csv",
+    "return_variance",
     "rollout",
     "rollout_planner",
     "solve",

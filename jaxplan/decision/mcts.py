@@ -1,0 +1,252 @@
+"""Monte-Carlo tree search: selection, expansion, a rollout and backup, repeated.
+
+Every step of every simulation is drawn afresh from the model. The tree only keeps the returns that
+followed each history of actions and states.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxplan.decision.member import Member
+from jaxplan.decision.records import Decision
+from jaxplan.decision.returns import TYPICAL_STEPS, Episode
+from jaxplan.decision.task import Task
+from jaxplan.decision.tree import Edges, Tree
+from jaxplan.models.mdp import MDP
+from jaxplan.models.simulator import Simulator
+from jaxplan.operators.batching import Arrays
+from jaxplan.operators.lanes import some, total, where_lanes
+from jaxplan.operators.problem import static_count
+from jaxplan.operators.sampling import Noise, draw_best, entry
+
+DEFAULT_EXPLORATION = 0.7
+# Visits are counted in floats.
+_MOST_SIMULATIONS = 2**24
+_CPU_LANES = 32
+
+
+def mcts(
+    key: Array,
+    model: MDP | Simulator,
+    state: Any,
+    discount: ArrayLike,
+    *,
+    num_simulations: int,
+    max_depth: ArrayLike | None = None,
+    exploration: ArrayLike | None = None,
+    tree_policy: Literal["ucb", "epsilon_greedy"] = "ucb",
+    rollout_policy: Any = None,
+    leaf_values: ArrayLike | Callable[[Any], ArrayLike] | None = None,
+    horizon: ArrayLike | None = None,
+    choose_by: Literal["value", "visits"] = "value",
+) -> Decision:
+    """The action that Monte-Carlo tree search finds best, ties at random.
+
+    Args:
+        key, model, state, discount: as in `estimate_q_values`.
+        num_simulations: in all, static under `jit`. Each adds at most one node.
+        max_depth: `[...]`, the most steps that a simulation takes in the tree. None is no limit.
+        exploration: `[...]`. For "ucb" it is c in `mean + c * range * sqrt(log(N) / n)`, where the
+            range is that of the returns seen at the node, and the default is 0.7. For
+            "epsilon_greedy" it is the chance of a random action; by default that falls with N.
+        tree_policy: how to select in the tree. Both try each allowed action first.
+        rollout_policy: a table or `(key, state) -> action`, to follow below the tree. The default
+            is any allowed action, each as likely.
+        leaf_values: `[..., S]` or `state -> value`, used instead of a rollout. With a
+            `rollout_policy` too, it values the state in which `horizon` stops the rollout.
+        horizon: `[...]`, the most steps from the root, in the tree and below it together.
+        choose_by: the highest mean return, or the most visits.
+    """
+    count = static_count("num_simulations", num_simulations, 1)
+    if count > _MOST_SIMULATIONS:
+        raise ValueError(f"num_simulations must be at most {_MOST_SIMULATIONS:,}; found {count}")
+    _require_among("tree_policy", tree_policy, tuple(_TREE_POLICIES))
+    _require_among("choose_by", choose_by, ("value", "visits"))
+    task = Task(key, model, state, discount)
+    task.horizon(horizon)
+    if max_depth is not None:
+        task.count("max_depth", max_depth, 1)
+    if exploration is not None and tree_policy == "ucb":
+        task.number("exploration", exploration, "finite and not negative")
+    elif exploration is not None:
+        task.number("exploration", exploration, "from 0 to 1 for 'epsilon_greedy'", 1)
+    if rollout_policy is not None:
+        task.policy("rollout_policy", rollout_policy)
+    if callable(leaf_values):
+        task.state_function("leaf_values", leaf_values)
+    elif leaf_values is not None and isinstance(model, Simulator):
+        raise ValueError("leaf_values must be a function state -> value for a Simulator")
+    elif leaf_values is not None:
+        task.values("leaf_values", leaf_values)
+
+    estimates = leaf_values is not None
+    rolls_out = rollout_policy is not None or not estimates
+    options = _Options(count, tree_policy, choose_by, rolls_out, estimates)
+    work = TYPICAL_STEPS * count
+    return Decision(
+        **task.run(_search, options, width=count, work=work, cpu_width=_CPU_LANES * count)
+    )
+
+
+def _require_among(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if not (isinstance(value, str) and value in choices):
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}; found {value!r}")
+
+
+class _Options(NamedTuple):
+    num_simulations: int
+    tree_policy: str
+    choose_by: str
+    rolls_out: bool
+    estimates: bool
+
+
+class _Path(NamedTuple):
+    """The edge taken and the reward drawn at each depth."""
+
+    edges: Array
+    rewards: Array
+
+
+class _Walk(NamedTuple):
+    """A simulation in the tree: at `node`, or just out of the tree by `edge`."""
+
+    node: Array
+    edge: Array
+    state: Any
+    depth: Array
+    done: Array
+    sound: Array
+
+
+def _search(member: Member, options: _Options) -> Arrays:
+    count, allowed = options.num_simulations, member.sampler.allowed(member.state)
+    limit, cuts_off = member.step_limit()
+    deepest = jnp.minimum(member.arrays.get("max_depth", limit), limit)
+
+    def simulate(number: Array, search: tuple) -> tuple:
+        tree, path, sound, truncated = search
+        # Selection: follow the tree policy until a step leaves the tree.
+        leaf, path, steps = _select(member, options, tree, path, number, deepest)
+        # Expansion: the state reached becomes a node.
+        grows = ~leaf.done & (leaf.depth < deepest)
+        tree = tree.with_child(number + 1, leaf.edge, leaf.state, grows)
+        # Rollout: estimate what follows.
+        rest = _roll_out(member, options, leaf, number, limit)
+        # Backup: each edge on the path gets the return from there on.
+        tree = _back_up(tree, path, steps, leaf.depth, rest.total, member.discount)
+        return tree, path, sound & leaf.sound & rest.sound, truncated | ~rest.over
+
+    tree = Tree.empty(count + 1, len(allowed), member.state, member.dtype)
+    path = _Path(jnp.zeros(count, jnp.int32), jnp.zeros(count, member.dtype))
+    start = tree, path, jnp.asarray(True), jnp.asarray(False)
+    tree, _, sound, truncated = jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), simulate, start)
+
+    root = tree.edges(jnp.int32(0))
+    merits, tried = (
+        root.advantages if options.choose_by == "value" else root.visits,
+        root.visits > 0,
+    )
+    return {
+        "action": draw_best(merits, tried, Noise.at(member.words, count, 0).for_action),
+        "q_values": jnp.where(tried, root.mean, -jnp.inf),
+        "visits": root.visits.astype(jnp.int32),
+        "status": member.status(sound & jnp.isfinite(root.mean).all(), truncated & cuts_off),
+    }
+
+
+def _ucb(edges: Edges, allowed: Array, exploration: Array | None, word: Array) -> Array:
+    weight = DEFAULT_EXPLORATION if exploration is None else exploration
+    visits, visits_here = edges.visits, total(edges.visits)
+    bounds = edges.advantages + weight * edges.spread * jnp.sqrt(jnp.log(visits_here) / visits)
+    # The range seen so far knows nothing of a rare prize, so no action may fall far behind.
+    due = allowed & (visits**2 * len(visits) <= weight**2 * visits_here)
+    return draw_best(jnp.where(some(due), -visits, bounds), allowed, word)
+
+
+def _epsilon_greedy(edges: Edges, allowed: Array, exploration: Array | None, word: Array) -> Array:
+    if exploration is None:
+        exploration = jnp.cbrt(total(allowed.astype(edges.visits.dtype)) / total(edges.visits))
+    # The word's high bits decide whether to explore, and its remainder picks the action.
+    explores = (word >> 8).astype(edges.mean.dtype) < exploration * 2**24
+    scores = jnp.where(edges.visits == 0, jnp.inf, jnp.where(explores, 0, edges.advantages))
+    return draw_best(scores, allowed, word)
+
+
+_TREE_POLICIES = {"ucb": _ucb, "epsilon_greedy": _epsilon_greedy}
+
+
+def _select(
+    member: Member, options: _Options, tree: Tree, path: _Path, number: Array, deepest: Array
+) -> tuple[_Walk, _Path, Array]:
+    """Where simulation `number` leaves the tree, its path, and the longest path in any lane."""
+    model, choose = member.sampler, _TREE_POLICIES[options.tree_policy]
+
+    def descend(going: tuple) -> tuple:
+        walk, path, step, noise = going
+        allowed, exploration = model.allowed(walk.state), member.arrays.get("exploration")
+        action = choose(tree.edges(walk.node), allowed, exploration, noise.for_action)
+        state, reward, done = model.step(noise, walk.state, action)
+        if not options.estimates:
+            done |= model.is_spent(state)
+        edge = walk.node * model.num_actions + action
+        node = jnp.where(done | (step + 1 >= deepest), tree.none, tree.child(edge, state))
+        moved = _Walk(node, edge, state, step + 1, done, walk.sound & some(allowed))
+        path = _Path(path.edges.at[step].set(edge), path.rewards.at[step].set(reward))
+        walk = where_lanes(walk.node == tree.none, walk, moved)
+        return walk, path, step + 1, Noise.at(member.words, number, step + 1)
+
+    zero = jnp.int32(0)
+    root = _Walk(zero, zero, member.state, zero, jnp.asarray(False), jnp.asarray(True))
+    start = root, path, zero, Noise.at(member.words, number, zero)
+    return jax.lax.while_loop(lambda c: _in_any_lane(c[0].node != tree.none), descend, start)[:3]
+
+
+def _roll_out(
+    member: Member, options: _Options, leaf: _Walk, number: Array, limit: Array
+) -> Episode:
+    """The rest of the episode after `leaf`. It is not `over` if something was left out."""
+
+    def advance(going: tuple) -> tuple:
+        episode, step, noise = going
+        return episode.advance(member, noise), step + 1, Noise.at(member.words, number, step + 1)
+
+    episode = Episode.start(member, leaf.state)._replace(over=leaf.done)
+    if options.rolls_out:
+        start = episode, leaf.depth, Noise.at(member.words, number, leaf.depth)
+        episode = jax.lax.while_loop(lambda c: ~c[0].over & (c[1] < limit), advance, start)[0]
+    if not options.estimates:
+        return episode
+    function = member.function("leaf_values")
+    value = function(episode.state) if function else entry(member.arrays["values"], episode.state)
+    value = jnp.where(episode.over, 0, episode.weight * jnp.asarray(value, member.dtype))
+    return episode._replace(total=episode.total + value, over=jnp.asarray(True))
+
+
+def _back_up(
+    tree: Tree, path: _Path, steps: Array, depth: Array, value: Array, discount: Array
+) -> Tree:
+    def climb(climbed: Array, going: tuple[Tree, Array]) -> tuple[Tree, Array]:
+        (tree, value), step = going, steps - 1 - climbed
+        value = jnp.where(step < depth, path.rewards[step] + discount * value, value)
+        # Beyond its own depth, a lane's path holds edges of no node.
+        return tree.with_return(path.edges[step], value), value
+
+    return jax.lax.fori_loop(jnp.int32(0), steps, climb, (tree, value))[0]
+
+
+@jax.custom_batching.custom_vmap
+def _in_any_lane(flag: Array) -> Array:
+    """`flag`, or under `vmap` whether it holds for any member.
+
+    A loop whose members stop at different times copies all that it carries at every step.
+    """
+    return flag.any()
+
+
+_in_any_lane.def_vmap(lambda _, __, flag: (_in_any_lane(flag), False))

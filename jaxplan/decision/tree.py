@@ -1,0 +1,149 @@
+"""A search tree in arrays of fixed size, which a simulation updates in place.
+
+Node 0 is the root, and edge `node * A + action` leaves a node. An edge has a child for each next
+state seen, found through a hash table. The last node stands for "none", and absorbs writes.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxplan.operators.lanes import largest, total
+
+# There is a bucket for each node, so in a full tree about one in 100,000 has no room. A state that
+# finds no room stays a leaf.
+_BUCKET = 8
+
+
+class Edges(NamedTuple):
+    """The returns that followed some edges. `mean` is a compensated sum, which `lost` completes."""
+
+    visits: Array
+    mean: Array
+    lost: Array
+    lowest: Array
+    highest: Array
+
+    def add(self, value: Array) -> "Edges":
+        """With one more return."""
+        visits, first = self.visits + 1, self.visits == 0
+        change = (value - self.mean - self.lost) / visits + self.lost
+        mean = self.mean + change
+        lowest = jnp.where(first, value, jnp.minimum(self.lowest, value))
+        highest = jnp.where(first, value, jnp.maximum(self.highest, value))
+        return Edges(visits, mean, change - (mean - self.mean), lowest, highest)
+
+    @property
+    def advantages(self) -> Array:
+        """The means of a node's edges less the best. A large offset costs them no digits."""
+        return self.mean - largest(jnp.where(self.visits > 0, self.mean, -jnp.inf)) + self.lost
+
+    @property
+    def spread(self) -> Array:
+        """The range of the returns over a node's edges."""
+        tried = self.visits > 0
+        ends = (largest(jnp.where(tried, end, -jnp.inf)) for end in (self.highest, -self.lowest))
+        return next(ends) + next(ends)
+
+
+class Tree(NamedTuple):
+    """A tree with room for N nodes.
+
+    Attributes:
+        statistics: `[N + 1, A, 5]`, the fields of `Edges`.
+        parents: `[N + 1]`, the edge into each node.
+        states: each node's state, as words `[N + 1, W]`.
+        buckets: `[B, 2, 8]`, the hashes and the numbers of nodes. Number 0 is a free place.
+    """
+
+    statistics: Array
+    parents: Array
+    states: Array
+    buckets: Array
+
+    @classmethod
+    def empty(cls, size: int, num_actions: int, state: Any, dtype: np.dtype) -> "Tree":
+        """A root, in a tree with room for `size` nodes whose states are shaped like `state`."""
+        return cls(
+            jnp.zeros((size + 1, num_actions, len(Edges._fields)), dtype),
+            jnp.full(size + 1, -1, jnp.int32),
+            jnp.zeros((size + 1, len(_words(state))), jnp.uint32),
+            jnp.zeros((1 << (size - 1).bit_length(), 2, _BUCKET), jnp.int32),
+        )
+
+    @property
+    def none(self) -> int:
+        """The number of no node."""
+        return len(self.parents) - 1
+
+    def edges(self, node: Array) -> Edges:
+        """The edges `[A]` that leave `node`."""
+        return Edges(*_get(self.statistics, node).T)
+
+    def child(self, edge: Array, state: Any) -> Array:
+        """The node for `state` after `edge`, or `none`."""
+        words = _words(state)
+        bucket, code = self._hash(edge, words)
+        codes, nodes = _get(self.buckets, bucket)
+        node = largest(jnp.where(codes == code, nodes, 0))
+        same = (_get(self.parents, node) == edge) & (_get(self.states, node) == words).all()
+        return jnp.where(same, node, self.none)
+
+    def with_child(self, node: Array, edge: Array, state: Any, wanted: Array) -> "Tree":
+        """With the unused `node` as the child for `state` after `edge`, if that is `wanted`."""
+        words = _words(state)
+        bucket, code = self._hash(edge, words)
+        held = _get(self.buckets, bucket)
+        free = wanted & (jnp.arange(_BUCKET) == total((held[1] > 0).astype(jnp.int32)))
+        held = jnp.where(free, jnp.stack([code, node])[:, None], held)
+        return self._replace(
+            parents=_set(self.parents, node, edge),
+            states=_set(self.states, node, words),
+            buckets=_set(self.buckets, bucket, held),
+        )
+
+    def with_return(self, edge: Array, value: Array) -> "Tree":
+        """With `value` added to the returns of `edge`."""
+        flat = self.statistics.reshape(-1, len(Edges._fields))
+        flat = _set(flat, edge, jnp.stack(Edges(*_get(flat, edge)).add(value)))
+        return self._replace(statistics=flat.reshape(self.statistics.shape))
+
+    def _hash(self, edge: Array, words: Array) -> tuple[Array, Array]:
+        """The bucket of a child, and a code that tells it from the others there."""
+        salts = _scramble(jnp.arange(1, len(words) + 1, dtype=jnp.uint32))
+        code = _scramble(edge.astype(jnp.uint32) + _scramble(words + salts).sum(dtype=jnp.uint32))
+        return (code & (len(self.buckets) - 1)).astype(jnp.int32), code.astype(jnp.int32)
+
+
+def _get(array: Array, index: Array) -> Array:
+    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _set(array: Array, index: Array, value: Array) -> Array:
+    return array.at[index].set(value, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _scramble(word: Array) -> Array:
+    """The last stage of MurmurHash3: one to one, with each bit depending on all."""
+    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
+    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
+    return word ^ (word >> 16)
+
+
+def _words(state: Any) -> Array:
+    """The bits of a pytree, as uint32 `[W]`."""
+
+    def bits(leaf: Array) -> Array:
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            leaf = jax.random.key_data(leaf)
+        if jnp.iscomplexobj(leaf):
+            leaf = jnp.stack([leaf.real, leaf.imag])
+        if leaf.dtype.itemsize < 4:
+            leaf = leaf.astype(jnp.float32)
+        return jax.lax.bitcast_convert_type(leaf, jnp.uint32).ravel()
+
+    parts = [bits(leaf) for leaf in jax.tree.leaves(state)]
+    return jnp.concatenate(parts) if parts else jnp.zeros(1, jnp.uint32)
