@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -18,6 +19,7 @@ from jaxplan.operators.sampling import Noise, stream
 
 # A guess at an episode's length, which only decides whether threads would pay.
 TYPICAL_STEPS = 16
+_CPU_LANES = 2048
 
 
 class Moments(NamedTuple):
@@ -26,13 +28,6 @@ class Moments(NamedTuple):
     count: Array
     mean: Array
     squares: Array
-
-    def add(self, value: Array, present: Array) -> "Moments":
-        """With `value` added where it is `present`, by Welford's update."""
-        count = self.count + present
-        deviation = jnp.where(present, value - self.mean, 0)
-        step = deviation / jnp.maximum(count, 1).astype(deviation.dtype)
-        return Moments(count, self.mean + step, self.squares + deviation * (deviation - step))
 
     def pooled(self, axis: int) -> "Moments":
         """The samples along `axis`, as one."""
@@ -53,7 +48,7 @@ class Moments(NamedTuple):
 
 
 class Episode(NamedTuple):
-    """An episode under way. Its return is a compensated sum, which `lost` completes."""
+    """An episode under way. In float32 its return is a compensated sum, which `lost` completes."""
 
     state: Any
     total: Array
@@ -78,7 +73,7 @@ class Episode(NamedTuple):
         moved = Episode(
             state,
             total,
-            gain - (total - self.total),
+            gain - (total - self.total) if member.dtype == np.float32 else jnp.zeros_like(total),
             self.weight * member.discount,
             done | member.sampler.is_spent(state),
             self.sound & (sound | (jnp.asarray(forced) >= 0)),
@@ -91,27 +86,29 @@ class Returns(NamedTuple):
 
     Attributes:
         moments: `[G]`, of the returns.
-        differences: `[G, G]`, of one action's return less another's in the same episode.
+        differences: `[G, G]`, of one action's return less another's in the same episode, if G > 1.
         truncated: `[G]`, how many episodes were cut off.
         sound: whether every action was allowed and every return finite.
     """
 
     moments: Moments
-    differences: Moments
+    differences: Moments | None
     truncated: Array
     sound: Array
 
 
 class _Lane(NamedTuple):
     episodes: Episode
-    number: Array
+    played: Array
     step: Array
     noise: Noise
-    found: Returns
+    returns: tuple[Array, Array]
+    differences: tuple[Array, Array]
+    truncated: Array
 
 
 def play(
-    member: Member, words: Array, actions: Array, first: ArrayLike, count: ArrayLike, lanes: int
+    member: Member, words: Array, actions: Array, first: Array, count: Array, lanes: int
 ) -> Returns:
     """Plays `count` episodes from the member's state after each of `actions`, on the same noise.
 
@@ -125,42 +122,56 @@ def play(
     """
     limit, cuts_off = member.step_limit()
     fresh = jax.vmap(lambda a: Episode.start(member, member.state)._replace(over=a < -1))(actions)
+    together = len(actions) > 1
+    places = jnp.arange(lanes, dtype=jnp.int32)
+    quotas = (count - places - 1) // lanes + 1
 
-    def playing(lane: _Lane) -> Array:
-        return lane.number < jnp.asarray(count).astype(jnp.uint32)
+    def noise_at(place: Array, played: Array, step: Array) -> Noise:
+        return Noise.at(words, first + place + played * lanes, step)
 
-    def noise_at(number: Array, step: Array) -> Noise:
-        return Noise.at(words, jnp.asarray(first).astype(jnp.uint32) + number, step)
-
-    def advance(lane: _Lane) -> _Lane:
+    # Every array that is carried costs a pass over the lanes in each step. So what can be is
+    # derived or held constant, which lets the compiler drop it.
+    def advance(lane: _Lane, place: Array, quota: Array) -> _Lane:
         forced = jnp.where(lane.step == 0, actions, -1)
-        episodes = jax.vmap(lambda e, a: e.advance(member, lane.noise, a))(lane.episodes, forced)
-        ended = every(episodes.over) | (lane.step + 1 >= limit)
-        counted, totals = ended & playing(lane), episodes.total
-        found = Returns(
-            lane.found.moments.add(totals, counted),
-            lane.found.differences.add(totals[:, None] - totals, counted),
-            lane.found.truncated + (counted & cuts_off & ~episodes.over),
-            lane.found.sound & (every(episodes.sound) | ~counted),
+        episodes = lane.episodes if together else lane.episodes._replace(over=np.zeros(1, bool))
+        episodes = jax.vmap(lambda e, a: e.advance(member, lane.noise, a))(
+            episodes._replace(sound=np.ones(len(actions), bool)), forced
         )
-        number, step = lane.number + counted * jnp.uint32(lanes), jnp.where(ended, 0, lane.step + 1)
-        episodes = where_lanes(ended, fresh, episodes)
-        return _Lane(episodes, number, step, noise_at(number, step), found)
+        totals = jnp.where(episodes.sound, episodes.total, jnp.nan)
+        ended = every(episodes.over) | (lane.step + 1 >= limit)
+        counted = ended & (lane.played < quota)
+        played, step = lane.played + counted, jnp.where(ended, 0, lane.step + 1)
+        return _Lane(
+            where_lanes(ended, fresh, episodes._replace(total=totals)),
+            played,
+            step,
+            noise_at(place, played, step),
+            _add(lane.returns, totals, counted, played),
+            _add(lane.differences, totals[:, None] - totals, counted & together, played),
+            lane.truncated + (counted & ~episodes.over),
+        )
 
-    def begin(number: Array) -> _Lane:
+    def begin(place: Array) -> _Lane:
         none, zeros = jnp.zeros((), jnp.int32), jnp.zeros(2 * actions.shape, member.dtype)
-        empty = Moments(none, zeros[0], zeros[0]), Moments(none, zeros, zeros)
-        found = Returns(*empty, jnp.zeros(actions.shape, jnp.int32), jnp.asarray(True))
-        return _Lane(fresh, number, none, noise_at(number, none), found)
+        noise, tally = noise_at(place, none, none), 0 * actions
+        return _Lane(fresh, none, none, noise, (zeros[0], zeros[0]), (zeros, zeros), tally)
 
-    start = jax.vmap(begin, out_axes=-1)(jnp.arange(lanes, dtype=jnp.uint32))
-    found = jax.lax.while_loop(
-        lambda lane: playing(lane).any(), jax.vmap(advance, -1, -1), start
-    ).found
-    moments = found.moments.pooled(-1)
-    differences = found.differences.pooled(-1) if len(actions) > 1 else _no_differences(moments)
-    sound = found.sound.all() & jnp.isfinite(moments.mean).all()
-    return Returns(moments, differences, found.truncated.sum(-1, jnp.int32), sound)
+    end = jax.lax.while_loop(
+        lambda lane: (lane.played < quotas).any(),
+        lambda lane: jax.vmap(advance, -1, -1)(lane, places, quotas),
+        jax.vmap(begin, out_axes=-1)(places),
+    )
+    moments = Moments(end.played, *end.returns).pooled(-1)
+    differences = Moments(end.played, *end.differences).pooled(-1) if together else None
+    truncated = cuts_off * end.truncated.sum(-1, jnp.int32)
+    return Returns(moments, differences, truncated, jnp.isfinite(moments.mean).all())
+
+
+def _add(sample: tuple[Array, Array], value: Array, present: Array, count: Array) -> tuple:
+    """Welford's update of a mean and its squared deviations, where `value` is `present`."""
+    deviation = jnp.where(present, value - sample[0], 0)
+    step = deviation / jnp.maximum(count, 1).astype(deviation.dtype)
+    return sample[0] + step, sample[1] + deviation * (deviation - step)
 
 
 def play_each(member: Member, paired: bool, first: Array, counts: Array, lanes: int) -> Returns:
@@ -176,7 +187,7 @@ def play_each(member: Member, paired: bool, first: Array, counts: Array, lanes: 
 
 def lanes_for(count: int) -> int:
     """How many of `count` episodes to have under way. With a few each, lanes finish together."""
-    return min(-(-count // 4), 512) if on_cpu() else min(count, 2**16)
+    return min(-(-count // 4), _CPU_LANES) if on_cpu() else min(count, 2**16)
 
 
 def rollout_task(
@@ -187,8 +198,3 @@ def rollout_task(
     task.policy("policy", policy)
     task.horizon(horizon)
     return task
-
-
-def _no_differences(moments: Moments) -> Moments:
-    """Zeros, which let the compiler drop the lanes' own."""
-    return Moments(moments.count[None], *[jnp.zeros((1, 1), moments.mean.dtype)] * 2)

@@ -28,7 +28,7 @@ from jaxplan.operators.lanes import where_lanes
 from jaxplan.operators.problem import static_count
 from jaxplan.operators.sampling import Noise
 
-_EPISODES_PER_LANE = 1024
+_EPISODES_PER_LANE = 512
 
 
 def rollout(
@@ -150,7 +150,7 @@ def _play_part(member: Member, plan: _Plan) -> Arrays:
             member, member.words, jnp.asarray(actions, jnp.int32), first, count, plan.lanes
         )
     fields = found.moments._asdict() | {"truncated": found.truncated, "allowed": allowed}
-    if plan.kind == "paired":
+    if found.differences is not None:
         fields |= {"gaps": found.differences.mean, "gap_squares": found.differences.squares}
     return fields | {"status": member.status(found.sound & allowed.any(), found.truncated.any())}
 
@@ -168,7 +168,7 @@ def _pool(parts: Arrays, kind: str) -> Estimate:
 
     shown = parts["allowed"][0] | invalid[..., None]
     mean, error = jnp.where(shown, mean, -jnp.inf), jnp.where(shown, error, 0)
-    if kind == "paired":
+    if "gaps" in parts:
         gaps = Moments(parts["count"][..., None], parts["gaps"], parts["gap_squares"]).pooled(0)
         apart = gaps.standard_error
     else:

@@ -18,7 +18,6 @@ from jax.typing import ArrayLike
 from jaxplan.operators.bits import random_words
 
 _WHOLE = 2**31
-_LONGEST_SCAN = 4
 
 
 class Noise(NamedTuple):
@@ -65,8 +64,6 @@ def draw(table: Array, row: Array, word: Array) -> Array:
     """An index into row number `row` of the `thresholds` `table` `[..., K]`."""
     width, uniform = table.shape[-1], word >> 1
     start, index = row * width, jnp.zeros((), jnp.int32)
-    if width <= _LONGEST_SCAN:
-        return sum((entry(table, start + k) <= uniform for k in range(width - 1)), index)
     while width > 1:
         half = width // 2
         index += jnp.where(entry(table, start + index + (half - 1)) <= uniform, np.int32(half), 0)
