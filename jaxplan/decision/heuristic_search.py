@@ -115,12 +115,9 @@ def _job(arrays: Arrays, _: None) -> Arrays:
 
 def _search_nearby(arrays: Arrays, capacity: int) -> Arrays:
     """The root's action values `[A, L]`, which are right if the states near it `fits`."""
-    axes = {name: -1 if array.shape[-1] > 1 else None for name, array in arrays.items()}
-    lanes = {name: array if axes[name] else array[..., 0] for name, array in arrays.items()}
-    if any(axes.values()):
-        nearby, fits = jax.vmap(_restrict, (axes, None), -1)(lanes, capacity)
-    else:
-        nearby, fits = jax.tree.map(lambda array: array[..., None], _restrict(lanes, capacity))
+    shared = {name: a[..., 0] for name, a in arrays.items() if a.shape[-1] < len(arrays[_DEPTH])}
+    own = {name: array for name, array in arrays.items() if name not in shared}
+    nearby, fits = jax.vmap(lambda lane: _restrict(shared | lane, capacity), -1, -1)(own)
     scores = _expectimax(nearby, None)["scores"]
     return {
         "scores": jnp.take_along_axis(scores, nearby["start_state"][None, None], 0)[0],

@@ -28,6 +28,8 @@ DEFAULT_EXPLORATION = 0.7
 # Visits are counted in floats.
 _MOST_SIMULATIONS = 2**24
 _CPU_LANES = 32
+_NODES_PER_WIDTH = 16
+_WIDEST_ON_CPU = 2**16
 
 
 def mcts(
@@ -87,9 +89,11 @@ def mcts(
     estimates = leaf_values is not None
     rolls_out = rollout_policy is not None or not estimates
     options = _Options(count, tree_policy, choose_by, rolls_out, estimates)
-    work = TYPICAL_STEPS * count
+    # A node is so small that many take the room of one episode.
+    width, work = -(-count // _NODES_PER_WIDTH), TYPICAL_STEPS * count
+    cpu_width = min(_CPU_LANES * width, _WIDEST_ON_CPU)
     return Decision(
-        **task.run(_search, options, width=count, work=work, cpu_width=_CPU_LANES * count)
+        **task.run(_search, options, width=width, work=work, cpu_width=cpu_width, sequential=True)
     )
 
 

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxplan.decision.functions import Carried, carry
 from jaxplan.decision.member import Member, Parts
+from jaxplan.decision.single_kernel import single_kernel
 from jaxplan.models.checks import Checks, as_numbers
 from jaxplan.models.keys import typed_keys
 from jaxplan.models.mdp import MDP
@@ -123,7 +124,14 @@ class Task(Problem):
         return jax.tree.structure(self._state).unflatten(leaves)
 
     def run(
-        self, planner: Planner, options: Any, *, width: int, work: int, cpu_width: int = 512
+        self,
+        planner: Planner,
+        options: Any,
+        *,
+        width: int,
+        work: int,
+        cpu_width: int = 512,
+        sequential: bool = False,
     ) -> Arrays:
         """The results of `planner` for every member, with batch axes first.
 
@@ -133,12 +141,13 @@ class Task(Problem):
             width: how many episodes or nodes one member holds at a time.
             work: roughly how many steps one member takes.
             cpu_width: members go side by side under `vmap` until they are this wide together.
+            sequential: they go in turn instead, where the planner can be a `single_kernel`.
         """
         lanes = max(1, (cpu_width if on_cpu() else _ACCELERATOR_WIDTH) // width)
         parts = Parts(
             self.model.num_actions, tuple(self._trees.items()), tuple(self._functions.items())
         )
-        job = _Job(planner, options, parts, Layout(lanes, work))
+        job = _Job(planner, options, parts, Layout(lanes, work), sequential)
         return run_job(_run, self.arrays(), job, differentiable=False)
 
     @property
@@ -152,6 +161,7 @@ class _Job(NamedTuple):
     options: Any
     parts: Parts
     layout: Layout
+    sequential: bool
 
 
 def _run(arrays: Arrays, job: _Job) -> Arrays:
@@ -164,7 +174,13 @@ def _each_lane(arrays: Arrays, job: _Job) -> Arrays:
 
     axes = {name: -1 if array.shape[-1] > 1 else None for name, array in arrays.items()}
     lanes = {name: array if axes[name] else array[..., 0] for name, array in arrays.items()}
-    if any(axes.values()):
+    first = {name: array[..., 0] for name, array in arrays.items()}
+    if job.sequential and (kernel := single_kernel(plan, first)):
+        own = {name: jnp.moveaxis(array, -1, 0) for name, array in arrays.items() if axes[name]}
+        length = max(array.shape[-1] for array in arrays.values())
+        results = jax.lax.scan(lambda _, lane: (None, kernel(first | lane)), None, own, length)[1]
+        results = {name: jnp.moveaxis(array, 0, -1) for name, array in results.items()}
+    elif any(axes.values()):
         results = jax.vmap(plan, (axes,), -1)(lanes)
     else:
         results = {name: array[..., None] for name, array in plan(lanes).items()}

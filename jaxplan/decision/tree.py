@@ -53,7 +53,7 @@ class Tree(NamedTuple):
     """A tree with room for N nodes.
 
     Attributes:
-        statistics: `[N + 1, A, 5]`, the fields of `Edges`.
+        statistics: `[(N + 1) * A, 5]`, the fields of `Edges`.
         parents: `[N + 1]`, the edge into each node.
         states: each node's state, as words `[N + 1, W]`.
         buckets: `[B, 2, 8]`, the hashes and the numbers of nodes. Number 0 is a free place.
@@ -68,7 +68,7 @@ class Tree(NamedTuple):
     def empty(cls, size: int, num_actions: int, state: Any, dtype: np.dtype) -> "Tree":
         """A root, in a tree with room for `size` nodes whose states are shaped like `state`."""
         return cls(
-            jnp.zeros((size + 1, num_actions, len(Edges._fields)), dtype),
+            jnp.zeros(((size + 1) * num_actions, len(Edges._fields)), dtype),
             jnp.full(size + 1, -1, jnp.int32),
             jnp.zeros((size + 1, len(_words(state))), jnp.uint32),
             jnp.zeros((1 << (size - 1).bit_length(), 2, _BUCKET), jnp.int32),
@@ -81,7 +81,9 @@ class Tree(NamedTuple):
 
     def edges(self, node: Array) -> Edges:
         """The edges `[A]` that leave `node`."""
-        return Edges(*_get(self.statistics, node).T)
+        return Edges(
+            *_get(self.statistics.reshape(len(self.parents), -1, len(Edges._fields)), node).T
+        )
 
     def child(self, edge: Array, state: Any) -> Array:
         """The node for `state` after `edge`, or `none`."""
@@ -107,9 +109,8 @@ class Tree(NamedTuple):
 
     def with_return(self, edge: Array, value: Array) -> "Tree":
         """With `value` added to the returns of `edge`."""
-        flat = self.statistics.reshape(-1, len(Edges._fields))
-        flat = _set(flat, edge, jnp.stack(Edges(*_get(flat, edge)).add(value)))
-        return self._replace(statistics=flat.reshape(self.statistics.shape))
+        added = Edges(*_get(self.statistics, edge)).add(value)
+        return self._replace(statistics=_set(self.statistics, edge, jnp.stack(added)))
 
     def _hash(self, edge: Array, words: Array) -> tuple[Array, Array]:
         """The bucket of a child, and a code that tells it from the others there."""
