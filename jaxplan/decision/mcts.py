@@ -93,7 +93,7 @@ def mcts(
     width, work = -(-count // _NODES_PER_WIDTH), TYPICAL_STEPS * count
     cpu_width = min(_CPU_LANES * width, _WIDEST_ON_CPU)
     return Decision(
-        **task.run(_search, options, width=width, work=work, cpu_width=cpu_width, sequential=False)
+        **task.run(_search, options, width=width, work=work, cpu_width=cpu_width, sequential=True)
     )
 
 

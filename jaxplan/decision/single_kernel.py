@@ -10,6 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import Array
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import jaxprs_in_params
 
@@ -21,14 +23,14 @@ _NEWEST_TESTED = (0, 12)
 # XLA hands longer reductions to a library, which a joined function cannot call.
 _LONGEST_REDUCTION = 256
 _REDUCTIONS = """argmax argmin cummax cummin cumprod cumsum reduce reduce_and reduce_max reduce_min
-    reduce_or reduce_prod reduce_sum reduce_xor""".split()
+    reduce_or reduce_prod reduce_sum reduce_xor""".split()  # noqa: SIM905
 _PLAIN = """abs add and atan2 bitcast_convert_type broadcast_in_dim cbrt ceil clamp clz concatenate
     cond convert_element_type copy cos custom_jvp_call custom_vmap_call div dynamic_slice
     dynamic_update_slice eq erf erf_inv exp expm1 floor gather ge gt integer_pow iota is_finite jit
     le log log1p logistic lt max min mul ne neg nextafter not or pad population_count pow
     random_bits random_fold_in random_split random_unwrap random_wrap rem reshape rev round rsqrt
     scan select_n shift_left shift_right_arithmetic shift_right_logical sign sin slice split sqrt
-    square squeeze stack stop_gradient sub tanh transpose unstack while xor""".split()
+    square squeeze stack stop_gradient sub tanh transpose unstack while xor""".split()  # noqa: SIM905
 
 
 def single_kernel(
@@ -37,17 +39,30 @@ def single_kernel(
     """`function` as one kernel, for arguments like `example` and not for `vmap`, if it can be."""
     if not on_cpu() or jax.__version_info__[:2] > _NEWEST_TESTED:
         return None
-    compiled = jax.jit(function)
+    if any(array.size == 0 or not _is_real(array) for array in example.values()):
+        return None
+
+    @jax.jit
+    def compiled(arrays: Arrays) -> tuple[Arrays, Array]:
+        # XLA aborts the process if a joined function has an argument that it does not read.
+        read = sum((array.ravel()[0] > 0).astype(jnp.int32) for array in arrays.values())
+        return function(arrays), jnp.asarray(read)
+
     if not _is_plain(compiled.trace(example).jaxpr.jaxpr):
         return None
 
     def joined(arrays: Arrays) -> Arrays:
-        results = compiled(arrays)
+        results, read = compiled(arrays)
         # Marking one result marks the call that makes it.
-        marked = set_xla_metadata(results["status"], xla_cpu_small_call="true", inlineable="false")
-        return results | {"status": marked}
+        read = set_xla_metadata(read, xla_cpu_small_call="true", inlineable="false")
+        # This adds 0, and keeps the reading from being dropped as dead code.
+        return results | {"status": results["status"] + jnp.minimum(read, 0)}
 
     return joined
+
+
+def _is_real(array: Array) -> bool:
+    return any(jnp.issubdtype(array.dtype, kind) for kind in (bool, jnp.integer, jnp.floating))
 
 
 def _is_plain(jaxpr: Any) -> bool:
