@@ -6,6 +6,12 @@ from jaxplan.decision.mcts import mcts
 from jaxplan.decision.records import Decision, Estimate, Trajectory
 from jaxplan.decision.rollout_planner import rollout_planner
 from jaxplan.decision.rollouts import estimate_q_values, estimate_value, rollout
+from jaxplan.error_rates.exact import exact_error_rate
+from jaxplan.error_rates.needed import rollouts_needed
+from jaxplan.error_rates.normal import normal_error_rate
+from jaxplan.error_rates.planner import planner_error_rate
+from jaxplan.error_rates.simulate import simulate_error_rate
+from jaxplan.error_rates.tally import ErrorRate
 from jaxplan.exact.finite_horizon import backward_induction
 from jaxplan.exact.one_step import bellman_residual, greedy_policy, q_values
 from jaxplan.exact.solution import FiniteHorizonSolution, Solution
@@ -27,6 +33,7 @@ from jaxplan.models.status import Status
 __all__ = [
     "MDP",
     "Decision",
+    "ErrorRate",
     "Estimate",
     "FiniteHorizonSolution",
     "Simulator",
@@ -38,18 +45,23 @@ __all__ = [
     "estimate_q_values",
     "estimate_value",
     "evaluate_policy",
+    "exact_error_rate",
     "examples",
     "expected_visits",
     "greedy_policy",
     "heuristic_search",
     "mcts",
     "modified_policy_iteration",
+    "normal_error_rate",
+    "planner_error_rate",
     "policy_iteration",
     "q_values",
     "read_csv",
     "return_variance",
     "rollout",
     "rollout_planner",
+    "rollouts_needed",
+    "simulate_error_rate",
     "solve",
     "stack",
     "value_iteration",

@@ -1,0 +1,1 @@
+"""How often a choice made from noisy estimates is wrong."""
