@@ -1,6 +1,8 @@
 """Prints computed figures beside the expected ones. Shared by the scripts in this folder."""
 
+import argparse
 import dataclasses
+import pathlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -61,6 +63,21 @@ def run(experiment: Callable[[], Iterable[Figure]]) -> None:
     print_table(rows)
     if wrong := [figure.label for figure in figures if not figure.matches]:
         raise SystemExit(f"not as expected: {'; '.join(wrong)}")
+
+
+def plot_options(docstring: str | None) -> argparse.ArgumentParser:
+    """The command line of a script that draws a plot."""
+    parser = argparse.ArgumentParser(description=docstring)
+    parser.add_argument("--output", default="figures", help="folder for plots; default: figures")
+    return parser
+
+
+def save_plot(plot: Any, folder: str | pathlib.Path, name: str) -> None:
+    """Writes a matplotlib figure as a PNG file in `folder`."""
+    path = pathlib.Path(folder, f"{name}.png")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    plot.savefig(path, dpi=120)
+    print(f"Wrote {path}")
 
 
 def _text(value: Any, decimals: int | None) -> str:

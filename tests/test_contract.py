@@ -184,6 +184,7 @@ def restricted():
             lambda m: jaxplan.policy_iteration(m, 0.9, initial_policy=[1, 1]),
             "initial_policy.*shape",
         ),
+        (lambda m: jaxplan.evaluate_policy(m, np.ones((4, 3, 2)), [0, 1]), r"policy \[4\]"),
         (lambda m: jaxplan.backward_induction(m, 2.5), "horizon must be one integer"),
         (lambda m: jaxplan.backward_induction(m, 2, terminal_values=np.nan), "not be NaN"),
         (lambda m: jaxplan.q_values(m, [1, 2], 0.9), r"values must have shape \[..., 3\]"),

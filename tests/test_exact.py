@@ -34,6 +34,24 @@ def test_policy_iteration_keeps_a_tied_action():
     assert solution.policy_history.tolist() == [[2, 2], [2, 2]]
 
 
+def test_ties_at_discount_one_do_not_depend_on_timing():
+    # State 0 can take 1 now, or a step later.
+    done = np.array([[0, 0], [1, 1], [1, 1]], bool)[..., None]
+    successors = np.array([[1, 2], [1, 1], [2, 2]])[..., None]
+    mdp = MDP.from_sparse(successors, np.ones((3, 2, 1)), [[0, 1], [1, 1], [0, 0]], done=done)
+    starts = [[0, 1, 1], [1, 0, 1]]
+    assert jaxplan.policy_iteration(mdp, 1, initial_policy=starts).policy.tolist() == starts
+    assert jaxplan.solve(mdp, 1).policy.tolist() == [0, 0, 0]
+
+
+def test_capped_policy_iteration_shows_its_last_evaluation():
+    taxi = jaxplan.examples.taxi()
+    capped = jaxplan.policy_iteration(taxi, 0.95, initial_policy=[0, 0, 0], max_iterations=1)
+    cruising = jaxplan.evaluate_policy(taxi, [0, 0, 0], 0.95).values
+    np.testing.assert_allclose(capped.values, cruising, 1e-4)
+    assert capped.status == Status.MAX_ITERATIONS
+
+
 def test_action_gap(x64):
     mdp = awkward_models(np.random.default_rng(0), 200, "dense", 4)
     solution = jaxplan.solve(mdp, np.full(200, 0.9))
@@ -180,7 +198,8 @@ def test_expected_visits(kind, states, precision):
     rtol = 1e-4 if precision == np.float32 else 1e-6
     for member in range(40):
         matrix = oracle.visits(oracle.tabulate(mdp, member), policy[member], discounts[member])
-        np.testing.assert_allclose(visits[member], matrix[start[member]].astype(float), rtol, 1e-25)
+        expected = matrix[start[member]].astype(float)
+        np.testing.assert_allclose(visits[member], expected, rtol, rtol**3 * expected.sum())
 
 
 def test_visits_for_ever_and_from_the_models_own_start():

@@ -159,6 +159,21 @@ def test_a_gain_is_found_across_a_large_slippery_model(precision):
     assert solution.status == Status.UNBOUNDED and (solution.values == np.inf).all()
 
 
+def test_slippery_lakes_converge_at_discount_one(precision):
+    moves = np.array([(0, 1), (1, 0), (0, -1), (-1, 0)])
+    cells = np.stack(np.divmod(np.arange(64), 8), -1)
+    ahead = np.clip(cells[:, None] + moves, 0, 7) @ [8, 1]
+    successors = np.stack([np.roll(ahead, turn, 1) for turn in (0, 1, -1)], -1)
+    terminal = (np.random.default_rng(10).random((300, 64)) < 0.05) | (np.arange(64) == 63)
+    lakes = MDP.from_sparse(
+        successors,
+        np.full((64, 4, 3), 1 / 3),
+        transition_rewards=successors == 63,
+        terminal=terminal,
+    )
+    jaxplan.solve(lakes, 1).check()
+
+
 def test_relabelling_and_storage_change_nothing(x64):
     rng, mdp, discounts = draw(9, *FAMILIES[1])
     order = rng.permutation(7)

@@ -89,6 +89,8 @@ def bracket(
     horizon = 1 / block.leak
     least_leak = smallest(smallest(jnp.where(block.allowed, block.leak, 1)))
     uniform = least_leak == largest(largest(jnp.where(block.allowed, block.leak, 0)))
+    # Policy iteration that is cut short should show the values of its last policy.
+    centres = method is not methods.policy_iteration
     inert = _inert_states(block)
     underflow = jnp.finfo(values.dtype).tiny / block.unit
     # Unless rounding is in the way, the bound halves in fewer steps than this.
@@ -112,7 +114,7 @@ def bracket(
         blur = block.backup_error(size, radius) + noise + underflow
         highest = largest((advantages + block.backup_error(block.size, radius)) * horizon)
         upper, below, minus_least = in_one_pass([highest, (blur - own) * steps, -size * steps])
-        shift = jnp.where(uniform, (upper - below) / 2, jnp.clip(0, -below, upper))
+        shift = jnp.where(uniform & centres, (upper - below) / 2, jnp.clip(0, -below, upper))
         reach = abs(offset) + jnp.maximum(abs(upper), abs(below))
         slop = block.unit * (block.pair_roundings * reach + 2 * radius)
         bound = jnp.maximum(upper - shift, shift + below) + slop
@@ -167,6 +169,13 @@ def bracket(
         scores = jnp.where(covered | chosen(policy, actions), view.advantages, -jnp.inf)
         policy = greedy(scores, view.noise)
     values = jnp.where(inert, 0, offset + view.shift + relative)
+    # The middle of a wide bracket can lie beyond what any policy could earn or lose.
+    at_most = largest(largest(block.mask(block.rewards * horizon)))
+    at_least = smallest(largest(block.mask(block.rewards * horizon)))
+    room = (
+        4 * block.unit * block.pair_roundings * largest(largest(block.mask(block.size * horizon)))
+    )
+    values = jnp.where(view.converged, values, jnp.clip(values, at_least - room, at_most + room))
     gap = action_gap(view.advantages)
     return Bracket(values, policy, gap, view.bound, iterations, view.converged)
 

@@ -20,7 +20,9 @@ from jax import Array
 
 from jaxplan.exact.refine import Refined, refine
 from jaxplan.operators.block import Block
+from jaxplan.operators.greedy import greedy
 from jaxplan.operators.lanes import chosen, every, largest, pick, smallest, some, where_lanes
+from jaxplan.operators.reach import fixed_point
 
 _VALUES, _ENVELOPE, _SCALE = range(3)
 # Covers the rounding in computing a bound itself.
@@ -44,6 +46,7 @@ def certify(
     atol: Array,
     limit: Array,
     avoidable: Array | None,
+    preferred: Array | None = None,
 ) -> tuple[Certified, Array]:
     """The certified solution, and whether it meets the tolerance in each lane.
 
@@ -56,6 +59,7 @@ def certify(
         limit: `[L]`, the most linear solves for the values.
         avoidable: `[L]`, whether some policy avoids ending. The error is then the distance from
             what the policy earns. None if every pair leaks.
+        preferred: `[S, L]`, actions to keep on a tie where some pairs do not leak.
     """
     endless = jnp.asarray(False) if avoidable is None else avoidable
     least_size = smallest(jnp.where(block.allowed, block.size, jnp.inf))
@@ -93,6 +97,9 @@ def certify(
             limit=jnp.where(job == _VALUES, limit, jnp.iinfo(jnp.int32).max),
             may_loop=avoidable is not None,
         )
+        if avoidable is not None:
+            tidy = jnp.where(job == _VALUES, _break_ties(block, result, preferred), result.policy)
+            result = result._replace(policy=tidy)
         found, left_over = result.values[0], abs(result.values[1])
 
         above = every(every(result.advantages + result.error <= 0))
@@ -118,6 +125,21 @@ def certify(
     start = (jnp.int32(_VALUES), Certified(blank, values, values))
     state = jax.lax.while_loop(unfinished, run_next, start)[1]
     return state, meets_tolerance(state) & (state.solution.settled | ~endless)
+
+
+def _break_ties(block: Block, solution: Refined, preferred: Array | None) -> Array:
+    """The preferred or else the first of the tied actions, wherever no cycle comes of it.
+
+    Elsewhere the policy stays as found, since tied actions can loop for ever, or nearly.
+    """
+    tied = (abs(solution.advantages) <= solution.error) | chosen(solution.policy, block.shape[0])
+    first = greedy(tied.astype(jnp.float32), 0, preferred)
+    chain = block.follow(first)
+    nowhere = jnp.zeros(first.shape, bool)
+    acyclic = fixed_point(
+        lambda known: ~chain.touches(~known)[0], nowhere, (first != solution.policy).any()
+    )
+    return jnp.where(acyclic, first, solution.policy)
 
 
 def _excess(solution: Refined, on_policy: Array) -> Array:

@@ -81,6 +81,8 @@ def refine(
     actions, states, lanes = block.shape
     unit, tiny = block.unit, jnp.finfo(values.dtype).tiny
     no_leak = block.allowed & (block.leak == 0)
+    # What two floats can resolve. It is kept small where a tiny leak would multiply it.
+    resolution = unit**2 * jnp.where(no_leak | (bias != 0), 64, 4).astype(values.dtype)
 
     def body(state: _State) -> _State:
         old = state.result
@@ -88,7 +90,7 @@ def refine(
         height = abs(old.values[0])
         # Numbers below `tiny` are flushed to zero, except in a state where all is exactly zero.
         error += jnp.where((height > 0) | (block.size > 0), tiny * block.sum_roundings, 0)
-        slack = tolerance + (_SHARE_OF_VALUE * share * block.leak + 4 * unit**2) * height + error
+        slack = tolerance + (_SHARE_OF_VALUE * share * block.leak + resolution) * height + error
         residuals = advantages + bias * (slack + error)
         own, own_slack = pick(residuals, old.policy), pick(slack, old.policy)
         over, under = (advantages + (bias * error + (bias + side) * slack) for side in (-1, 1))
@@ -125,9 +127,11 @@ def refine(
         def step() -> tuple[Array, Array]:
             chain = block.follow(policy)
             thorough = (active & (~changed | (old.iterations % 8 == 7))).any()
+            # Solving for mere rounding would keep disturbing the states that have less of it.
+            wanted = pick(jnp.where(abs(residuals) > error / 4, residuals, 0), policy)
             change = solve_chain(
                 chain,
-                pick(residuals, policy),
+                wanted,
                 jnp.where(active, pick(slack, policy) / 2 + tiny, jnp.inf),
                 rounds=jnp.where(thorough, ROUNDS, 0),
                 guarded=True,

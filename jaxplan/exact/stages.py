@@ -14,7 +14,7 @@ from jaxplan.exact.methods import Method
 from jaxplan.exact.solution import Solution
 from jaxplan.models.numerics import is_traced
 from jaxplan.models.status import Status
-from jaxplan.operators.batching import Arrays, map_members, run_job
+from jaxplan.operators.batching import Arrays, map_members, ranked, run_job
 from jaxplan.operators.block import Block, finite_part
 from jaxplan.operators.greedy import action_gap
 from jaxplan.operators.lanes import largest, smallest, some
@@ -23,6 +23,7 @@ from jaxplan.operators.problem import NO_LIMIT, Problem, blank_invalid
 # A model that leaks less than this is first solved at the stand-in discount, for a good start.
 _LEAST_LEAK = 4e-6
 _STAND_IN_DISCOUNT = 0.9999
+_FIRST_POLICY = ranked("first_policy", 1)
 
 
 class Options(NamedTuple):
@@ -59,7 +60,7 @@ def solve_job(arrays: Arrays, options: Options) -> Arrays:
         return first
 
     carried = {name: first[name] for name in ("values", "error_bound", "iterations")}
-    arrays = arrays | carried | {"incumbent": first["policy"]}
+    arrays = arrays | carried | {_FIRST_POLICY: first["policy"]}
     second = map_members(_second_stage, arrays, hazards, layout_of(arrays), wanted)
     xp: Any = np if isinstance(wanted, np.ndarray | np.bool_) else jnp
     return {
@@ -110,7 +111,7 @@ def _second_stage(arrays: Arrays, hazards: _Hazards) -> Arrays:
     shape, actions = block.shape[1:], block.shape[0]
     values = jnp.broadcast_to(finite_part(arrays["values"]), shape)
     values = jnp.where(abs(values) > 2 * arrays["error_bound"], values, 0)
-    policy = jnp.broadcast_to(arrays["incumbent"], shape)
+    policy = jnp.broadcast_to(arrays[_FIRST_POLICY], shape)
     limit = arrays.get("max_iterations", NO_LIMIT) - arrays["iterations"]
 
     finite_block, states = block, None
@@ -127,6 +128,7 @@ def _second_stage(arrays: Arrays, hazards: _Hazards) -> Arrays:
         atol=arrays["atol"],
         limit=limit,
         avoidable=None if states is None else states.avoidable,
+        preferred=arrays.get("incumbent"),
     )
     values, policy, scores = solution.values[0], solution.policy, solution.advantages
     capped = solution.iterations >= limit

@@ -69,11 +69,13 @@ def _visits(arrays: Arrays, may_be_one: bool) -> Arrays:
 
 def _count(chain: Block, start: Array) -> Array:
     """Solves for the visits, and again for whatever flow they leave unaccounted for."""
-    eps, tiny = jnp.finfo(start.dtype).eps, jnp.finfo(start.dtype).tiny
+    eps = jnp.finfo(start.dtype).eps
     share = 1e-9 if start.dtype == jnp.float64 else 1e-6
 
     def tolerance(visits: Array) -> Array:
-        return share * abs(visits) / (total(abs(visits)) + tiny) + tiny / eps
+        even = 1 / len(start)
+        weight = abs(visits) / total(abs(visits))
+        return share * jnp.where(jnp.isnan(weight), even, weight + eps * even)
 
     def improve(state: tuple) -> tuple:
         visits, residual, solves, _ = state

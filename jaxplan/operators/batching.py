@@ -33,6 +33,8 @@ RANKS = validate.RANKS | {
     "weights": 2,
 }
 
+_SPOKEN = {"weights": "policy", "incumbent": "initial_policy", "start_state": "state"}
+
 _TASKS_PER_THREAD = 2
 _LEAST_THREADED_WORK = 2**15
 
@@ -49,7 +51,10 @@ def _rank(name: str) -> int:
 def batch_shape(arrays: Arrays) -> tuple[int, ...]:
     """The shape that the batch axes of `arrays` broadcast to."""
     return common_batch(
-        {name.partition("#")[0]: _own_batch(name, array) for name, array in arrays.items()}
+        {
+            _SPOKEN.get(name, name.partition("#")[0]): _own_batch(name, array)
+            for name, array in arrays.items()
+        }
     )
 
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxplan.operators.block import Block
 from jaxplan.operators.elimination import solve_directly
 from jaxplan.operators.krylov import solve_iteratively
-from jaxplan.operators.lanes import LONGEST_UNROLLED, total
+from jaxplan.operators.lanes import LONGEST_UNROLLED, largest, total
 from jaxplan.operators.tables import Lists, Table
 
 ROUNDS = 11
@@ -67,18 +67,21 @@ def solve_chain(
         table, leaving = _without_long_stays(table, chain.leak[0])
     guarded &= len(rhs) * rhs.size <= _MOST_FALLBACK_ENTRIES
     scale = 1 if transposed else leaving
+    step = oriented(lambda vector: table.expect(vector)[0])
     solution, met = solve_iteratively(
-        oriented(lambda vector: table.expect(vector)[0]),
+        step,
         rhs / scale,
         tolerance / scale,
         # Values have further to travel in a larger model.
         min(max(16, math.isqrt(len(rhs)) // 5), 64),
         jnp.minimum(rounds, _ROUNDS_BEFORE_FALLBACK) if guarded else rounds,
     )
+    left = largest(abs(rhs / scale + step(solution) - solution))
+    progressed = met | (jnp.asarray(rounds) == 0) | (left <= 0.1 * largest(abs(rhs / scale))).all()
     solution = solution / leaving if transposed else solution
     if not guarded:
         return solution
-    return jax.lax.cond(met | (jnp.asarray(rounds) == 0), lambda: solution, eliminate)
+    return jax.lax.cond(progressed, lambda: solution, eliminate)
 
 
 def _without_long_stays(table: Table, leak: Array) -> tuple[Lists, Array]:

@@ -87,11 +87,11 @@ class Problem:
                 f"[..., {shape[0]}, {shape[1]}]; found floats of shape {list(array.shape)}"
             )
         axes = ("state", "action")
-        weights = as_floats(name, array, self.dtype)
+        self.added["weights"] = weights = as_floats(name, array, self.dtype)
+        batch_shape(self.added)
         weights, _ = self.checks.distributions(name, weights, axes, unless=self.mdp.terminal)
         self.added["weights"] = weights
         if self.mdp.allowed is not None:
-            batch_shape(self.added)
             ok = (weights == 0) | _local(self.mdp.allowed, weights)
             unless = None if self.mdp.terminal is None else _local(self.mdp.terminal, ok)[..., None]
             problem = f"{name} gives probability to an action that is not allowed"
