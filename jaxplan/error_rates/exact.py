@@ -10,7 +10,6 @@ The rate is the sum of these over k and i. No term is negative, so the far tail 
 as it would not in 1 − P(right).
 """
 
-import functools
 import math
 
 import jax
@@ -54,20 +53,14 @@ def exact_error_rate(
     """
     arguments = Arguments()
     chances, mask = arguments.probabilities("success_probabilities", success_probabilities, allowed)
-    counts = arguments.count("num_rollouts", num_rollouts, MAX_ROLLOUTS)
-    tolerance = arguments.tolerance(tolerance)
-    return _rates(chances, mask, tolerance, counts, arguments.valid(), log=bool(log))
-
-
-@functools.partial(jax.jit, static_argnames="log")
-def _rates(
-    chances: Array, allowed: Array, tolerance: Array, counts: Array, valid: Array, *, log: bool
-) -> Array:
-    entries = working_entries(chances)
-    logs = each_member(
-        log_rate, valid.shape, (chances, allowed), (tolerance, counts), entries=entries
-    )
-    return jnp.where(valid, logs if log else jnp.exp(logs), jnp.nan)
+    scalars = {
+        "num_rollouts": arguments.count("num_rollouts", num_rollouts, MAX_ROLLOUTS),
+        "tolerance": arguments.tolerance(tolerance),
+        "valid": arguments.valid(),
+    }
+    vectors = {"chances": chances, "allowed": mask}
+    logs = each_member(log_rate, vectors, scalars, entries=working_entries(chances))
+    return logs if log else jnp.exp(logs)
 
 
 def working_entries(chances: Array) -> int:
@@ -124,7 +117,7 @@ def _log_running_sums(log_start: Array, log_terms: Array) -> Array:
 
 
 def _log_wrong_wins(log_f: Array, log_cdf: Array, wrong: Array) -> Array:
-    """The log chance that a wrong candidate wins with one of a block's counts, from `[A, block]`."""
+    """The log chance that a wrong candidate wins with a count in this `[A, block]`."""
     log_tied = jnp.where(log_f > -jnp.inf, log_f - log_cdf, -jnp.inf)
     log_terms = jnp.where(wrong[:, None], log_tied + log_cdf.sum(0), -jnp.inf)
     scale = jnp.maximum(log_terms.max(), jnp.finfo(log_f.dtype).min)

@@ -7,7 +7,6 @@ Bahadur-Goodman theorem), and ignoring the last rollout is such a rule. That arg
 random ties and the equal counts.
 """
 
-import functools
 from collections.abc import Callable
 
 import jax
@@ -48,55 +47,44 @@ def rollouts_needed(
     431
     """
     arguments = Arguments()
-    vectors: tuple[Array, ...]
     if variances is None:
-        vectors = arguments.probabilities("means (without variances)", means, allowed)
+        chances, mask = arguments.probabilities("means (without variances)", means, allowed)
+        vectors = {"chances": chances, "allowed": mask}
+        search, limit, entries = _least_exact, MAX_ROLLOUTS, exact.working_entries(chances)
     else:
-        means, mask = arguments.values("means", means, allowed)
-        vectors = (means, arguments.variances(variances, mask), mask)
-    limit = MAX_ROLLOUTS if variances is None else MAX_COUNT
-    scalars = (
-        arguments.tolerance(tolerance),
-        arguments.fraction("max_error_rate", max_error_rate),
-        arguments.count("max_rollouts", max_rollouts, limit),
-    )
-    return _search(vectors, scalars, arguments.valid(), bernoulli=variances is None)
+        values, mask = arguments.values("means", means, allowed)
+        spreads = arguments.variances(variances, mask)
+        vectors = {"means": values, "variances": spreads, "allowed": mask}
+        search, limit, entries = _least_normal, MAX_COUNT, normal.working_entries(values)
+    scalars = {
+        "tolerance": arguments.tolerance(tolerance),
+        "target": arguments.fraction("max_error_rate", max_error_rate),
+        "most": arguments.count("max_rollouts", max_rollouts, limit),
+        "valid": arguments.valid(),
+    }
+    return each_member(search, vectors, scalars, entries=entries)
 
 
-@functools.partial(jax.jit, static_argnames="bernoulli")
-def _search(
-    vectors: tuple[Array, ...], scalars: tuple[Array, ...], valid: Array, *, bernoulli: bool
-) -> Array:
-    dtype = vectors[0].dtype
-
-    def member(*arrays: Array) -> Array:
-        *problem, target, most = arrays
-
-        def enough(count: Array) -> Array:
-            if bernoulli:
-                found = jnp.exp(exact.log_rate(*problem, count))
-            else:
-                found = normal.rate(*problem, count)
-            # A rate that equals the target meets it, whichever way it was rounded.
-            return found <= target * (1 + 8 * jnp.finfo(dtype).eps)
-
-        count = _least(enough, most)
-        return jnp.where(count > most, jnp.inf, count.astype(dtype))
-
-    entries = (exact if bernoulli else normal).working_entries(vectors[0])
-    counts = each_member(member, valid.shape, vectors, scalars, entries=entries)
-    return jnp.where(valid, counts, jnp.nan)
+def _least_exact(target: Array, most: Array, **problem: Array) -> Array:
+    return _least(lambda n: jnp.exp(exact.log_rate(num_rollouts=n, **problem)), target, most)
 
 
-def _least(enough: Callable[[Array], Array], most: Array) -> Array:
-    """The least count that is `enough`, or `most + 1`."""
+def _least_normal(target: Array, most: Array, **problem: Array) -> Array:
+    return _least(lambda n: normal.rate(num_rollouts=n, **problem), target, most)
+
+
+def _least(rate: Callable[[Array], Array], target: Array, most: Array) -> Array:
+    """The least count up to `most` whose `rate` meets `target`, or inf."""
+    # A rate that equals the target meets it, whichever way it was rounded.
+    target *= 1 + 8 * jnp.finfo(target.dtype).eps
 
     def narrow(bracket: tuple[Array, Array]) -> tuple[Array, Array]:
         too_few, plenty = bracket
         # Doubling comes before halving, because large counts cost more to try.
         count = too_few + jnp.minimum(too_few + 1, (plenty - too_few) // 2)
-        met = enough(count)
+        met = rate(count) <= target
         return jnp.where(met, too_few, count), jnp.where(met, count, plenty)
 
     start = (jnp.zeros_like(most), most + 1)
-    return jax.lax.while_loop(lambda bracket: bracket[1] - bracket[0] > 1, narrow, start)[1]
+    _, count = jax.lax.while_loop(lambda bracket: bracket[1] - bracket[0] > 1, narrow, start)
+    return jnp.where(count > most, jnp.inf, count.astype(target.dtype))

@@ -50,20 +50,14 @@ def normal_error_rate(
     0.102
     """
     arguments = Arguments()
-    means, mask = arguments.values("means", means, allowed)
-    variances = arguments.variances(variances, mask)
-    counts = arguments.count("num_rollouts", num_rollouts)
-    tolerance = arguments.tolerance(tolerance)
-    return _rates(means, variances, mask, tolerance, counts, arguments.valid())
-
-
-@jax.jit
-def _rates(
-    means: Array, variances: Array, allowed: Array, tolerance: Array, counts: Array, valid: Array
-) -> Array:
-    vectors, entries = (means, variances, allowed), working_entries(means)
-    rates = each_member(rate, valid.shape, vectors, (tolerance, counts), entries=entries)
-    return jnp.where(valid, rates, jnp.nan)
+    values, mask = arguments.values("means", means, allowed)
+    vectors = {"means": values, "variances": arguments.variances(variances, mask), "allowed": mask}
+    scalars = {
+        "num_rollouts": arguments.count("num_rollouts", num_rollouts),
+        "tolerance": arguments.tolerance(tolerance),
+        "valid": arguments.valid(),
+    }
+    return each_member(rate, vectors, scalars, entries=working_entries(values))
 
 
 def working_entries(means: Array) -> int:

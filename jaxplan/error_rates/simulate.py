@@ -43,22 +43,17 @@ def simulate_error_rate(
     trials = arguments.count("num_trials", num_trials)
     tolerance = arguments.tolerance(tolerance)
     confidence = arguments.fraction("confidence", confidence)
-    counts = _count_all_winners(keys, chances, mask, rollouts, trials)
+    vectors = {"words": _words(keys), "chances": chances, "allowed": mask}
+    scalars = {"num_rollouts": rollouts, "num_trials": trials}
+    counts = each_member(_count_winners, vectors, scalars, entries=None)
     return summarise(counts, trials, chances, mask, tolerance, confidence, arguments.valid())
 
 
 @jax.jit
-def _count_all_winners(
-    keys: Array, chances: Array, allowed: Array, rollouts: Array, trials: Array
-) -> Array:
-    words = jax.vmap(key_words)(keys.ravel()).reshape(*keys.shape, 2)
-    vectors, scalars = (words, chances, allowed), (rollouts, trials)
-    batch = jnp.broadcast_shapes(*(a.shape[:-1] for a in vectors), *(a.shape for a in scalars))
-    return each_member(_count_winners, batch, vectors, scalars, entries=None)
+def _words(keys: Array) -> Array:
+    return jax.vmap(key_words)(keys.ravel()).reshape(*keys.shape, 2)
 
 
-# One member at a time under a caller's `vmap` too, or all their tables would be held at once.
-@jax.custom_batching.sequential_vmap
 def _count_winners(
     words: Array, chances: Array, allowed: Array, num_rollouts: Array, num_trials: Array
 ) -> Array:
