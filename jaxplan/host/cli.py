@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import jax
 
-from jaxplan.host import solve_command
+from jaxplan.host import error_rate_command, solve_command
 
 # What a shell reports for a program that the signal has killed.
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
@@ -29,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="python -m jaxplan", description="Plan in finite MDPs.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     solve_command.register(commands)
+    error_rate_command.register(commands)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A terminal that cannot show a label should not cost the user the results.
         sys.stdout.reconfigure(errors="backslashreplace")
