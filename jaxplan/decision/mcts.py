@@ -1,7 +1,7 @@
 """Monte-Carlo tree search: selection, expansion, a rollout and backup, repeated.
 
 Every step of every simulation is drawn afresh from the model. The tree only keeps the returns that
-followed each history of actions and states.
+followed each action at each node.
 """
 
 from collections.abc import Callable
@@ -24,7 +24,7 @@ from jaxplan.operators.lanes import some, total, where_lanes
 from jaxplan.operators.problem import static_count
 from jaxplan.operators.sampling import Noise, draw_best, entry
 
-DEFAULT_EXPLORATION = 0.7
+DEFAULT_EXPLORATION = {"ucb": 2**0.5, "epsilon_greedy": 0.3}
 # Visits are counted in floats.
 _MOST_SIMULATIONS = 2**24
 _CPU_LANES = 32
@@ -46,6 +46,8 @@ def mcts(
     leaf_values: ArrayLike | Callable[[Any], ArrayLike] | None = None,
     horizon: ArrayLike | None = None,
     choose_by: Literal["value", "visits"] = "value",
+    merge_states: bool = True,
+    backup: Literal["best", "mean"] = "best",
 ) -> Decision:
     """The action that Monte-Carlo tree search finds best, ties at random.
 
@@ -54,8 +56,8 @@ def mcts(
         num_simulations: in all, static under `jit`. Each adds at most one node.
         max_depth: `[...]`, the most steps that a simulation takes in the tree. None is no limit.
         exploration: `[...]`. For "ucb" it is c in `mean + c * range * sqrt(log(N) / n)`, where the
-            range is that of the returns seen at the node, and the default is 0.7. For
-            "epsilon_greedy" it is the chance of a random action; by default that falls with N.
+            range is that of the returns seen at the node, and the default is sqrt(2). For
+            "epsilon_greedy" it is the chance of a random action, and the default is 0.3.
         tree_policy: how to select in the tree. Both try each allowed action first.
         rollout_policy: a table or `(key, state) -> action`, to follow below the tree. The default
             is any allowed action, each as likely.
@@ -63,19 +65,25 @@ def mcts(
             `rollout_policy` too, it values the state in which `horizon` stops the rollout.
         horizon: `[...]`, the most steps from the root, in the tree and below it together.
         choose_by: the highest mean return, or the most visits.
+        merge_states: whether equal states at equal depths share a node, however they are reached.
+        backup: "mean" passes returns up as they were drawn. "best" adds, at each node, how far the
+            mean of the action taken is below the best, so exploring does not lower the values.
     """
     count = static_count("num_simulations", num_simulations, 1)
     if count > _MOST_SIMULATIONS:
         raise ValueError(f"num_simulations must be at most {_MOST_SIMULATIONS:,}; found {count}")
     _require_among("tree_policy", tree_policy, tuple(_TREE_POLICIES))
     _require_among("choose_by", choose_by, ("value", "visits"))
+    _require_among("backup", backup, ("best", "mean"))
     task = Task(key, model, state, discount)
     task.horizon(horizon)
     if max_depth is not None:
         task.count("max_depth", max_depth, 1)
-    if exploration is not None and tree_policy == "ucb":
+    if exploration is None:
+        exploration = DEFAULT_EXPLORATION[tree_policy]
+    if tree_policy == "ucb":
         task.number("exploration", exploration, "finite and not negative")
-    elif exploration is not None:
+    else:
         task.number("exploration", exploration, "from 0 to 1 for 'epsilon_greedy'", 1)
     if rollout_policy is not None:
         task.policy("rollout_policy", rollout_policy)
@@ -88,7 +96,9 @@ def mcts(
 
     estimates = leaf_values is not None
     rolls_out = rollout_policy is not None or not estimates
-    options = _Options(count, tree_policy, choose_by, rolls_out, estimates)
+    options = _Options(
+        count, tree_policy, choose_by, bool(merge_states), backup, rolls_out, estimates
+    )
     # A node is so small that many take the room of one episode.
     width, work = -(-count // _NODES_PER_WIDTH), TYPICAL_STEPS * count
     cpu_width = min(_CPU_LANES * width, _WIDEST_ON_CPU)
@@ -106,22 +116,28 @@ class _Options(NamedTuple):
     num_simulations: int
     tree_policy: str
     choose_by: str
+    merge_states: bool
+    backup: str
     rolls_out: bool
     estimates: bool
 
 
 class _Path(NamedTuple):
-    """The edge taken and the reward drawn at each depth."""
+    """The edge taken and the reward drawn at each depth.
+
+    Members side by side share the longest `length`. The others go on with edges of no node.
+    """
 
     edges: Array
     rewards: Array
+    length: Array
 
 
 class _Walk(NamedTuple):
-    """A simulation in the tree: at `node`, or just out of the tree by `edge`."""
+    """A simulation in the tree: at `node`, or just out of it. `origin` is as in `Tree`."""
 
     node: Array
-    edge: Array
+    origin: Array
     state: Any
     depth: Array
     done: Array
@@ -136,18 +152,18 @@ def _search(member: Member, options: _Options) -> Arrays:
     def simulate(number: Array, search: tuple) -> tuple:
         tree, path, sound, truncated = search
         # Selection: follow the tree policy until a step leaves the tree.
-        leaf, path, steps = _select(member, options, tree, path, number, deepest)
+        leaf, path = _select(member, options, tree, path, number, deepest)
         # Expansion: the state reached becomes a node.
         grows = ~leaf.done & (leaf.depth < deepest)
-        tree = tree.with_child(number + 1, leaf.edge, leaf.state, grows)
+        tree = tree.with_child(number + 1, leaf.origin, leaf.state, grows)
         # Rollout: estimate what follows.
         rest = _roll_out(member, options, leaf, number, limit)
         # Backup: each edge on the path gets the return from there on.
-        tree = _back_up(tree, path, steps, leaf.depth, rest.total, member.discount)
+        tree = _back_up(member, options, tree, path, leaf.depth, rest.total)
         return tree, path, sound & leaf.sound & rest.sound, truncated | ~rest.over
 
     tree = Tree.empty(count + 1, len(allowed), member.state, member.dtype)
-    path = _Path(jnp.zeros(count, jnp.int32), jnp.zeros(count, member.dtype))
+    path = _Path(jnp.zeros(count, jnp.int32), jnp.zeros(count, member.dtype), jnp.int32(0))
     start = tree, path, jnp.asarray(True), jnp.asarray(False)
     tree, _, sound, truncated = jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), simulate, start)
 
@@ -164,20 +180,17 @@ def _search(member: Member, options: _Options) -> Arrays:
     }
 
 
-def _ucb(edges: Edges, allowed: Array, exploration: Array | None, word: Array) -> Array:
-    weight = DEFAULT_EXPLORATION if exploration is None else exploration
+def _ucb(edges: Edges, allowed: Array, weight: Array, word: Array) -> Array:
     visits, visits_here = edges.visits, total(edges.visits)
     bounds = edges.advantages + weight * edges.spread * jnp.sqrt(jnp.log(visits_here) / visits)
-    # The range seen so far knows nothing of a rare prize, so no action may fall far behind.
+    # Untried actions are due. So are those far behind, as the range may have missed a rare prize.
     due = allowed & (visits**2 * len(visits) <= weight**2 * visits_here)
     return draw_best(jnp.where(some(due), -visits, bounds), allowed, word)
 
 
-def _epsilon_greedy(edges: Edges, allowed: Array, exploration: Array | None, word: Array) -> Array:
-    if exploration is None:
-        exploration = jnp.cbrt(total(allowed.astype(edges.visits.dtype)) / total(edges.visits))
+def _epsilon_greedy(edges: Edges, allowed: Array, epsilon: Array, word: Array) -> Array:
     # The word's high bits decide whether to explore, and its remainder picks the action.
-    explores = (word >> 8).astype(edges.mean.dtype) < exploration * 2**24
+    explores = (word >> 8).astype(edges.mean.dtype) < epsilon * 2**24
     scores = jnp.where(edges.visits == 0, jnp.inf, jnp.where(explores, 0, edges.advantages))
     return draw_best(scores, allowed, word)
 
@@ -187,28 +200,30 @@ _TREE_POLICIES = {"ucb": _ucb, "epsilon_greedy": _epsilon_greedy}
 
 def _select(
     member: Member, options: _Options, tree: Tree, path: _Path, number: Array, deepest: Array
-) -> tuple[_Walk, _Path, Array]:
-    """Where simulation `number` leaves the tree, its path, and the longest path in any lane."""
+) -> tuple[_Walk, _Path]:
+    """Where simulation `number` leaves the tree, and its path."""
     model, choose = member.sampler, _TREE_POLICIES[options.tree_policy]
 
     def descend(going: tuple) -> tuple:
-        walk, path, step, noise = going
-        allowed, exploration = model.allowed(walk.state), member.arrays.get("exploration")
+        walk, path, noise = going
+        step = path.length
+        allowed, exploration = model.allowed(walk.state), member.arrays["exploration"]
         action = choose(tree.edges(walk.node), allowed, exploration, noise.for_action)
         state, reward, done = model.step(noise, walk.state, action)
         if not options.estimates:
             done |= model.is_spent(state)
         edge = walk.node * model.num_actions + action
-        node = jnp.where(done | (step + 1 >= deepest), tree.none, tree.child(edge, state))
-        moved = _Walk(node, edge, state, step + 1, done, walk.sound & some(allowed))
-        path = _Path(path.edges.at[step].set(edge), path.rewards.at[step].set(reward))
+        origin = step + 1 if options.merge_states else edge
+        node = jnp.where(done | (step + 1 >= deepest), tree.none, tree.child(origin, state))
+        moved = _Walk(node, origin, state, step + 1, done, walk.sound & some(allowed))
+        path = _Path(path.edges.at[step].set(edge), path.rewards.at[step].set(reward), step + 1)
         walk = where_lanes(walk.node == tree.none, walk, moved)
-        return walk, path, step + 1, Noise.at(member.words, number, step + 1)
+        return walk, path, Noise.at(member.words, number, step + 1)
 
     zero = jnp.int32(0)
     root = _Walk(zero, zero, member.state, zero, jnp.asarray(False), jnp.asarray(True))
-    start = root, path, zero, Noise.at(member.words, number, zero)
-    return jax.lax.while_loop(lambda c: _in_any_lane(c[0].node != tree.none), descend, start)[:3]
+    start = root, path._replace(length=zero), Noise.at(member.words, number, zero)
+    return jax.lax.while_loop(lambda c: _in_any_lane(c[0].node != tree.none), descend, start)[:2]
 
 
 def _roll_out(
@@ -233,15 +248,22 @@ def _roll_out(
 
 
 def _back_up(
-    tree: Tree, path: _Path, steps: Array, depth: Array, value: Array, discount: Array
+    member: Member, options: _Options, tree: Tree, path: _Path, depth: Array, value: Array
 ) -> Tree:
-    def climb(climbed: Array, going: tuple[Tree, Array]) -> tuple[Tree, Array]:
-        (tree, value), step = going, steps - 1 - climbed
-        value = jnp.where(step < depth, path.rewards[step] + discount * value, value)
-        # Beyond its own depth, a lane's path holds edges of no node.
-        return tree.with_return(path.edges[step], value), value
+    """The tree after a simulation that earned `value` below `depth`."""
 
-    return jax.lax.fori_loop(jnp.int32(0), steps, climb, (tree, value))[0]
+    def climb(climbed: Array, going: tuple[Tree, Array]) -> tuple[Tree, Array]:
+        (tree, below), step = going, path.length - 1 - climbed
+        edge, value = path.edges[step], path.rewards[step] + member.discount * below
+        tree = tree.with_return(edge, value)
+        if options.backup == "best":
+            # Pass on the luck of this simulation, but not what it lost by exploring here.
+            node, action = jnp.divmod(edge, member.sampler.num_actions)
+            edges = tree.edges(node)
+            value = (value - entry(edges.mean, action)) + edges.best
+        return tree, jnp.where(step < depth, value, below)
+
+    return jax.lax.fori_loop(jnp.int32(0), path.length, climb, (tree, value))[0]
 
 
 @jax.custom_batching.custom_vmap

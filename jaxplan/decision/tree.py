@@ -1,7 +1,8 @@
 """A search tree in arrays of fixed size, which a simulation updates in place.
 
-Node 0 is the root, and edge `node * A + action` leaves a node. An edge has a child for each next
-state seen, found through a hash table. The last node stands for "none", and absorbs writes.
+Node 0 is the root, and edge `node * A + action` leaves a node. A hash table finds a node by its
+state and its origin: the edge that leads to it, or only its depth if equal states are to merge.
+The last node stands for "none", and absorbs writes.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxplan.operators.lanes import largest, total
+from jaxplan.operators.lanes import largest, smallest, total
 
 # There is a bucket for each node, so in a full tree about one in 100,000 has no room. A state that
 # finds no room stays a leaf.
@@ -37,16 +38,21 @@ class Edges(NamedTuple):
         return Edges(visits, mean, change - (mean - self.mean), lowest, highest)
 
     @property
+    def best(self) -> Array:
+        """The highest mean among a node's edges that have been tried."""
+        return largest(jnp.where(self.visits > 0, self.mean, -jnp.inf))
+
+    @property
     def advantages(self) -> Array:
         """The means of a node's edges less the best. A large offset costs them no digits."""
-        return self.mean - largest(jnp.where(self.visits > 0, self.mean, -jnp.inf)) + self.lost
+        return self.mean - self.best + self.lost
 
     @property
     def spread(self) -> Array:
         """The range of the returns over a node's edges."""
         tried = self.visits > 0
-        ends = (largest(jnp.where(tried, end, -jnp.inf)) for end in (self.highest, -self.lowest))
-        return next(ends) + next(ends)
+        highest = largest(jnp.where(tried, self.highest, -jnp.inf))
+        return highest - smallest(jnp.where(tried, self.lowest, jnp.inf))
 
 
 class Tree(NamedTuple):
@@ -54,13 +60,13 @@ class Tree(NamedTuple):
 
     Attributes:
         statistics: `[(N + 1) * A, 5]`, the fields of `Edges`.
-        parents: `[N + 1]`, the edge into each node.
+        origins: `[N + 1]`, the origin of each node.
         states: each node's state, as words `[N + 1, W]`.
         buckets: `[B, 2, 8]`, the hashes and the numbers of nodes. Number 0 is a free place.
     """
 
     statistics: Array
-    parents: Array
+    origins: Array
     states: Array
     buckets: Array
 
@@ -77,32 +83,32 @@ class Tree(NamedTuple):
     @property
     def none(self) -> int:
         """The number of no node."""
-        return len(self.parents) - 1
+        return len(self.origins) - 1
 
     def edges(self, node: Array) -> Edges:
         """The edges `[A]` that leave `node`."""
         return Edges(
-            *_get(self.statistics.reshape(len(self.parents), -1, len(Edges._fields)), node).T
+            *_get(self.statistics.reshape(len(self.origins), -1, len(Edges._fields)), node).T
         )
 
-    def child(self, edge: Array, state: Any) -> Array:
-        """The node for `state` after `edge`, or `none`."""
+    def child(self, origin: Array, state: Any) -> Array:
+        """The node for `state` from `origin`, or `none`."""
         words = _words(state)
-        bucket, code = self._hash(edge, words)
+        bucket, code = self._hash(origin, words)
         codes, nodes = _get(self.buckets, bucket)
         node = largest(jnp.where(codes == code, nodes, 0))
-        same = (_get(self.parents, node) == edge) & (_get(self.states, node) == words).all()
+        same = (_get(self.origins, node) == origin) & (_get(self.states, node) == words).all()
         return jnp.where(same, node, self.none)
 
-    def with_child(self, node: Array, edge: Array, state: Any, wanted: Array) -> "Tree":
-        """With the unused `node` as the child for `state` after `edge`, if that is `wanted`."""
+    def with_child(self, node: Array, origin: Array, state: Any, wanted: Array) -> "Tree":
+        """With the unused `node` as the child for `state` from `origin`, if that is `wanted`."""
         words = _words(state)
-        bucket, code = self._hash(edge, words)
+        bucket, code = self._hash(origin, words)
         held = _get(self.buckets, bucket)
         free = wanted & (jnp.arange(_BUCKET) == total((held[1] > 0).astype(jnp.int32)))
         held = jnp.where(free, jnp.stack([code, node])[:, None], held)
         return self._replace(
-            parents=_set(self.parents, node, edge),
+            origins=_set(self.origins, node, origin),
             states=_set(self.states, node, words),
             buckets=_set(self.buckets, bucket, held),
         )
@@ -112,10 +118,10 @@ class Tree(NamedTuple):
         added = Edges(*_get(self.statistics, edge)).add(value)
         return self._replace(statistics=_set(self.statistics, edge, jnp.stack(added)))
 
-    def _hash(self, edge: Array, words: Array) -> tuple[Array, Array]:
+    def _hash(self, origin: Array, words: Array) -> tuple[Array, Array]:
         """The bucket of a child, and a code that tells it from the others there."""
         salts = _scramble(jnp.arange(1, len(words) + 1, dtype=jnp.uint32))
-        code = _scramble(edge.astype(jnp.uint32) + _scramble(words + salts).sum(dtype=jnp.uint32))
+        code = _scramble(origin.astype(jnp.uint32) + _scramble(words + salts).sum(dtype=jnp.uint32))
         return (code & (len(self.buckets) - 1)).astype(jnp.int32), code.astype(jnp.int32)
 
 
