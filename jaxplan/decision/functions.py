@@ -35,8 +35,8 @@ def carry(function: Callable[..., Any], *examples: Any) -> tuple[Carried, list, 
     jaxpr, structure = program.jaxpr, jax.tree.structure(shapes)
 
     def replay(constants: list, *arguments: Any) -> Any:
-        return structure.unflatten(
-            jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(arguments))
+        return jax.tree.unflatten(
+            structure, jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(arguments))
         )
 
     return Carried(replay, True), list(program.consts), shapes

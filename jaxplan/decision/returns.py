@@ -25,13 +25,13 @@ _CPU_LANES = 2048
 class Moments(NamedTuple):
     """A sample's size, mean, and sum of squared deviations from the mean."""
 
-    count: Array
+    size: Array
     mean: Array
     squares: Array
 
     def pooled(self, axis: int) -> "Moments":
         """The samples along `axis`, as one."""
-        count = jnp.broadcast_to(self.count, self.mean.shape)
+        count = jnp.broadcast_to(self.size, self.mean.shape)
         weights = count.astype(self.mean.dtype)
         # Measuring from one of the means keeps a constant return exact.
         first = jax.lax.index_in_dim(self.mean, 0, axis)
@@ -43,7 +43,7 @@ class Moments(NamedTuple):
     @property
     def standard_error(self) -> Array:
         """Of the mean."""
-        count = self.count.astype(self.mean.dtype)
+        count = self.size.astype(self.mean.dtype)
         return jnp.sqrt(self.squares / (count - 1) / count)
 
 
@@ -133,9 +133,9 @@ def play(
     # derived or held constant, which lets the compiler drop it.
     def advance(lane: _Lane, place: Array, quota: Array) -> _Lane:
         forced = jnp.where(lane.step == 0, actions, -1)
-        episodes = lane.episodes if together else lane.episodes._replace(over=np.zeros(1, bool))
+        episodes = lane.episodes if together else lane.episodes._replace(over=jnp.zeros(1, bool))
         episodes = jax.vmap(lambda e, a: e.advance(member, lane.noise, a))(
-            episodes._replace(sound=np.ones(len(actions), bool)), forced
+            episodes._replace(sound=jnp.ones(len(actions), bool)), forced
         )
         totals = jnp.where(episodes.sound, episodes.total, jnp.nan)
         ended = every(episodes.over) | (lane.step + 1 >= limit)

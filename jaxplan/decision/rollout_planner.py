@@ -71,9 +71,9 @@ def _decide(member: Member, options: tuple[int, bool, bool]) -> Arrays:
         left = jnp.maximum(state.alive.sum(dtype=jnp.int32), 1)
         # Every action is tried, even if that leaves nothing for later rounds.
         each = jnp.maximum(
-            state.budget // (state.rounds_left * left), state.moments.count.max() == 0
+            state.budget // (state.rounds_left * left), state.moments.size.max() == 0
         )
-        each, played = each if halving else count, state.moments.count.max()
+        each, played = each if halving else jnp.int32(count), state.moments.size.max()
         found = play_each(member, paired, played, jnp.where(state.alive, each, 0), lanes_for(count))
         moments = jax.tree.map(lambda *pair: jnp.stack(pair), state.moments, found.moments).pooled(
             0
@@ -97,6 +97,6 @@ def _decide(member: Member, options: tuple[int, bool, bool]) -> Arrays:
     return {
         "action": draw_best(end.moments.mean, end.alive, Noise.at(ties, 0, 0).for_action),
         "q_values": jnp.where(allowed, end.moments.mean, -jnp.inf),
-        "visits": end.moments.count,
+        "visits": end.moments.size,
         "status": member.status(end.sound, end.truncated),
     }

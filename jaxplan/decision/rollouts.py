@@ -120,7 +120,7 @@ def estimate_q_values(
 
 class _Plan(NamedTuple):
     kind: str
-    count: int
+    episodes: int
     part_size: int
     lanes: int
 
@@ -138,7 +138,7 @@ def _estimate(task: Task, num_rollouts: int, kind: str) -> Estimate:
 
 def _play_part(member: Member, plan: _Plan) -> Arrays:
     first = member.arrays["part"] * plan.part_size
-    count = jnp.minimum(plan.part_size, plan.count - first)
+    count = jnp.minimum(plan.part_size, plan.episodes - first)
     allowed = member.sampler.allowed(member.state)
     if plan.kind == "independent":
         found = play_each(member, False, first, jnp.where(allowed, count, 0), plan.lanes)
@@ -159,8 +159,8 @@ def _play_part(member: Member, plan: _Plan) -> Arrays:
 def _pool(parts: Arrays, kind: str) -> Estimate:
     invalid = (parts["status"] == int(Status.INVALID)).any(0)
     status = jnp.where(invalid, int(Status.INVALID), parts["status"].max(0))
-    moments = Moments(parts["count"], parts["mean"], parts["squares"]).pooled(0)
-    count = jnp.maximum(moments.count, 1).astype(moments.mean.dtype)
+    moments = Moments(parts["size"], parts["mean"], parts["squares"]).pooled(0)
+    count = jnp.maximum(moments.size, 1).astype(moments.mean.dtype)
     truncated = jnp.where(invalid[..., None], jnp.nan, parts["truncated"].sum(0) / count)
     mean, error = moments.mean, moments.standard_error
     if kind == "value":
@@ -169,7 +169,7 @@ def _pool(parts: Arrays, kind: str) -> Estimate:
     shown = parts["allowed"][0] | invalid[..., None]
     mean, error = jnp.where(shown, mean, -jnp.inf), jnp.where(shown, error, 0)
     if "gaps" in parts:
-        gaps = Moments(parts["count"][..., None], parts["gaps"], parts["gap_squares"]).pooled(0)
+        gaps = Moments(parts["size"][..., None], parts["gaps"], parts["gap_squares"]).pooled(0)
         apart = gaps.standard_error
     else:
         apart = jnp.hypot(error[..., None], error[..., None, :]) * (

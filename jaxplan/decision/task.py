@@ -121,7 +121,7 @@ class Task(Problem):
 
     def state_tree(self, leaves: list) -> Any:
         """`leaves`, arranged like a state."""
-        return jax.tree.structure(self._state).unflatten(leaves)
+        return jax.tree.unflatten(jax.tree.structure(self._state), leaves)
 
     def run(
         self,
