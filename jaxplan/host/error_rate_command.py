@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxplan import exact_error_rate, normal_error_rate, rollouts_needed, simulate_error_rate
 from jaxplan.error_rates.arguments import MAX_ROLLOUTS, Arguments
-from jaxplan.host.report import _aligned
+from jaxplan.host.report import aligned
 
 DEFAULT_ROLLOUTS = (16, 64, 256)
 DEFAULT_TRIALS = 200_000
@@ -99,7 +99,7 @@ def rates_table(
         seen, low, high = (_digits(each, 3) for each in sampled)
         figures = (f"{error:.3f}" if error >= 0.01 else f"{error:.2g}", _digits(approximate, 3))
         rows.append((f"{count:,}", *figures, _digits(rate, 6), seen, f"{low} to {high}"))
-    return list(_aligned(rows, to_the_right=0))
+    return list(aligned(rows, to_the_right=0))
 
 
 def needed_table(chances: np.ndarray, targets: np.ndarray, tolerance: float) -> list[str]:
@@ -110,7 +110,7 @@ def needed_table(chances: np.ndarray, targets: np.ndarray, tolerance: float) -> 
     for target, count, rate in zip(targets, needed, np.asarray(rates), strict=True):
         shown = f"{count:,.0f}" if count <= MAX_ROLLOUTS else f"over {MAX_ROLLOUTS:,}"
         rows.append((str(target), shown, _digits(rate, 6)))
-    return list(_aligned(rows, to_the_right=1))
+    return list(aligned(rows, to_the_right=1))
 
 
 def _check(arguments: argparse.Namespace) -> None:

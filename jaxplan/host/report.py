@@ -61,7 +61,7 @@ def values_table(mdp: MDP, values: np.ndarray, policy: np.ndarray) -> list[str]:
             states, values.tolist(), actions_taken(mdp, policy).tolist(), strict=True
         )
     ]
-    return list(_aligned([("state", "value", "action"), *rows], to_the_right=1))
+    return list(aligned([("state", "value", "action"), *rows], to_the_right=1))
 
 
 def changes_table(mdp: MDP, discounts: np.ndarray, policy: np.ndarray, whole: bool) -> list[str]:
@@ -86,7 +86,7 @@ def changes_table(mdp: MDP, discounts: np.ndarray, policy: np.ndarray, whole: bo
     lines = [
         f"The policy changes {_count(len(set(steps)), 'time')}, "
         f"in {_count(len(set(changed)), 'state')}:",
-        *_aligned(rows),
+        *aligned(rows),
     ]
     if hidden := len(groups) - len(rows) + 1:
         last = shown[steps[-1] + 1]
@@ -118,7 +118,7 @@ def _width(text: str) -> int:
     return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in visible)
 
 
-def _aligned(rows: Sequence[Sequence[str]], to_the_right: int | None = None) -> Iterator[str]:
+def aligned(rows: Sequence[Sequence[str]], to_the_right: int | None = None) -> Iterator[str]:
     widths = [min(max(map(_width, column)), _WIDEST_COLUMN) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = []
