@@ -7,14 +7,13 @@ action, while the searches, which improve on that policy as they look ahead, fin
 With the optimal policy for its rollouts, the planner's only error is sampling noise.
 """
 
-import argparse
 import functools
 import pathlib
 from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
-from comparison import Figure, print_table, run
+from comparison import Figure, plot_options, print_table, run, save_plot
 from matplotlib import figure, ticker
 
 import jaxplan
@@ -59,9 +58,7 @@ def planners(mdp: jaxplan.MDP, policies: np.ndarray) -> dict[str, Callable]:
     }
 
 
-def figures(
-    output: pathlib.Path = pathlib.Path("figures"), quick: bool = False
-) -> Iterator[Figure]:
+def figures(output: str = pathlib.Path("figures"), quick: bool = False) -> Iterator[Figure]:
     budgets, trials = ([4096], 24) if quick else ([16, 64, 256, 1024, 4096], 128)
     mdp = two_prizes()
     best = jaxplan.solve(mdp, DISCOUNT)
@@ -83,7 +80,7 @@ def figures(
 
     rows = [[name, *(f"{rate:.3f}" for rate in curve[0])] for name, curve in curves.items()]
     print_table([["episodes", *map(str, budgets)], *rows])
-    print(f"wrote {plot(output, budgets, curves, by_depth, trials)}\n")
+    plot(output, budgets, curves, by_depth, trials)
     yield Figure("heuristic search is wrong at depths 2 and 8", by_depth[[1, -1]], (1, 0))
     for name, (_, low, high) in curves.items():
         if name.startswith("rollouts") and "uniform" in name:
@@ -92,9 +89,7 @@ def figures(
             yield Figure(f"{name} ends up mostly right", high[-1] < 0.5, True)
 
 
-def plot(
-    output: pathlib.Path, budgets: list[int], curves: dict, by_depth: np.ndarray, trials: int
-) -> pathlib.Path:
+def plot(output: str, budgets: list[int], curves: dict, by_depth: np.ndarray, trials: int) -> None:
     # A figure made without pyplot is drawn by Agg, and needs no display.
     picture = figure.Figure(figsize=(11, 4.2), layout="constrained")
     exact, sampled = picture.subplots(1, 2, sharey=True, width_ratios=[1, 2])
@@ -108,14 +103,11 @@ def plot(
     sampled.set_xticks(budgets, map(str, budgets))
     sampled.xaxis.set_minor_locator(ticker.NullLocator())
     picture.legend(loc="outside right center", fontsize="small")
-    output.mkdir(parents=True, exist_ok=True)
-    picture.savefig(path := output / "planner_budgets.png", dpi=150)
-    return path
+    save_plot(picture, output, "planner_budgets")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--output", type=pathlib.Path, default="figures", metavar="DIR")
+    parser = plot_options(__doc__)
     parser.add_argument("--quick", action="store_true", help="one budget, and fewer trials")
     arguments = parser.parse_args()
     run(lambda: figures(arguments.output, arguments.quick))

@@ -5,14 +5,12 @@ of choosing the first by a normal approximation, exactly and by simulation. Then
 chance over the gap between the two and n.
 """
 
-import argparse
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
 import matplotlib.figure
 import numpy as np
-from comparison import Figure, run
+from comparison import Figure, plot_options, run, save_plot
 
 import jaxplan
 
@@ -37,12 +35,12 @@ def table() -> Iterator[Figure]:
     yield Figure(f"simulated {shown}: within 4 standard errors", close.all(), True)
 
 
-def error_map(output: Path) -> Iterator[Figure]:
+def error_map(output: str) -> Iterator[Figure]:
     gaps, rollouts = np.geomspace(0.005, 0.25, 100), np.unique(np.geomspace(1, 1024, 140).round())
     pairs = np.stack([np.full_like(gaps, CHANCES[0]), CHANCES[0] + gaps], -1)
     rates = np.asarray(jaxplan.exact_error_rate(pairs[:, None], rollouts))
     needed = np.asarray(jaxplan.rollouts_needed(pairs, TARGET))
-    plot(gaps, rollouts, rates, needed, output / "wrong_choice.png")
+    plot(gaps, rollouts, rates, needed, output)
     falling = (np.diff(rates, axis=0) < 0).all() and (np.diff(rates, axis=1) < 0).all()
     yield Figure("the rate falls with the gap and with n", falling, True)
     agrees = ((rates <= TARGET) == (rollouts >= needed[:, None])).all()
@@ -50,7 +48,7 @@ def error_map(output: Path) -> Iterator[Figure]:
 
 
 def plot(
-    gaps: np.ndarray, rollouts: np.ndarray, rates: np.ndarray, needed: np.ndarray, path: Path
+    gaps: np.ndarray, rollouts: np.ndarray, rates: np.ndarray, needed: np.ndarray, output: str
 ) -> None:
     # A figure made without pyplot is drawn by Agg, and needs no display.
     figure = matplotlib.figure.Figure(figsize=(7, 4.8), layout="constrained")
@@ -70,17 +68,14 @@ def plot(
         f"Exact error rate, when the worse candidate succeeds {CHANCES[0]:.0%} of the time"
     )
     axes.legend(loc="lower left")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=130)
+    save_plot(figure, output, "wrong_choice")
 
 
-def figures(output: Path = Path("figures")) -> Iterator[Figure]:
+def figures(output: str) -> Iterator[Figure]:
     yield from table()
     yield from error_map(output)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", metavar="DIR", type=Path, default=Path("figures"))
-    folder = parser.parse_args().output
-    run(lambda: figures(folder))
+    options = plot_options(__doc__).parse_args()
+    run(lambda: figures(options.output))

@@ -14,6 +14,11 @@ FOLDER = ROOT / "experiments"
 SCRIPTS = {
     "bakery.py": ([], 2),
     "evaluation_cost.py": (["--states", "40", "--repeats", "1"], 3),
+    "dice.py": ([], 4),
+    "noisy_improvement.py": (["--rollouts", "256"], 2),
+    "planner_budgets.py": (["--quick"], 7),
+    "taxi_simulation.py": ([], 6),
+    "wrong_choice.py": ([], 6),
     "overtime.py": ([], 6),
     "taxi_discounts.py": ([], 4),
     "taxi_evaluation.py": ([], 10),
@@ -30,8 +35,9 @@ def comparison(monkeypatch):
 
 @pytest.mark.usefixtures("comparison")
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_every_figure_is_as_expected(script, monkeypatch, capsys):
+def test_every_figure_is_as_expected(script, monkeypatch, capsys, tmp_path):
     arguments, num_figures = SCRIPTS[script]
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [script, *arguments])
     runpy.run_path(str(FOLDER / script), run_name="__main__")
     assert capsys.readouterr().out.count("  ok\n") == num_figures

@@ -244,6 +244,7 @@ def test_sequential_halving_errs_less_on_the_same_budget():
         ({"key": keys(2), "discount": [0.1] * 3}, r"discount \[3\].*key \[2\]"),
         ({"policy": [0, 0, 2]}, "policy must hold whole numbers from 0 to 1"),
         ({"policy": lambda key, state: 0.5}, "policy must return one integer action"),
+        ({"model": Simulator(lambda k, p, s, a: (k, 0, False), 2), "state": KEY}, "key_data"),
         ({"model": "taxi"}, "model must be an MDP or a Simulator"),
         ({"model": WALK, "state": ORIGIN}, "policy must be a function"),
         (

@@ -38,9 +38,9 @@ def build(name: str) -> jaxplan.MDP:
     """A model whose episodes last 10 steps on average."""
     if name == "taxi":
         return jaxplan.examples.taxi(0.1)
-    return jaxplan.examples.random_mdp(
-        jax.random.key(0), 10_000, 2, num_outcomes=5, termination=0.1
-    )
+    rng, pairs = np.random.default_rng(0), (10_000, 2)
+    successors, table = rng.integers(0, 10_000, (*pairs, 5)), 0.9 * rng.dirichlet([1] * 5, pairs)
+    return jaxplan.MDP.from_sparse(successors, table, rng.normal(size=pairs), termination=0.1)
 
 
 def measure(name: str, episodes: int) -> None:

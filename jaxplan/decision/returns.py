@@ -19,7 +19,7 @@ from jaxplan.operators.sampling import Noise, stream
 
 # A guess at an episode's length, which only decides whether threads would pay.
 TYPICAL_STEPS = 16
-_CPU_LANES = 2048
+_CPU_LANES = 128
 
 
 class Moments(NamedTuple):

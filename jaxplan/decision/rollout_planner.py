@@ -47,8 +47,12 @@ def rollout_planner(
     """
     count = static_count("num_rollouts", num_rollouts, 1)
     task = rollout_task(key, model, policy, state, discount, horizon)
+    if sequential_halving:
+        static_count("num_rollouts times the number of actions", count * model.num_actions)
     options, work = (count, paired, sequential_halving), TYPICAL_STEPS * count * model.num_actions
-    return Decision(**task.run(_decide, options, width=lanes_for(count), work=work))
+    return Decision(
+        **task.run(_decide, options, width=lanes_for(count), work=work, sequential=True)
+    )
 
 
 class _Contest(NamedTuple):
@@ -69,17 +73,17 @@ def _decide(member: Member, options: tuple[int, bool, bool]) -> Arrays:
 
     def play_round(state: _Contest) -> _Contest:
         left = jnp.maximum(state.alive.sum(dtype=jnp.int32), 1)
+        played = state.moments.size.max()
         # Every action is tried, even if that leaves nothing for later rounds.
-        each = jnp.maximum(
-            state.budget // (state.rounds_left * left), state.moments.size.max() == 0
-        )
-        each, played = each if halving else jnp.int32(count), state.moments.size.max()
+        share = jnp.maximum(state.budget // (state.rounds_left * left), played == 0)
+        each = share if halving else jnp.int32(count)
         found = play_each(member, paired, played, jnp.where(state.alive, each, 0), lanes_for(count))
-        moments = jax.tree.map(lambda *pair: jnp.stack(pair), state.moments, found.moments).pooled(
-            0
-        )
+        both = jax.tree.map(lambda *pair: jnp.stack(pair), state.moments, found.moments)
+        moments = both.pooled(0)
         lots = Noise.at(ties, state.rounds_left, actions).for_action
-        rank = jnp.argsort(jnp.lexsort((lots, -moments.mean, ~state.alive)))
+        mean, rival = moments.mean, moments.mean[:, None]
+        ahead = (rival > mean) | ((rival == mean) & (lots[:, None] > lots))
+        rank = (ahead & state.alive[:, None]).sum(0, jnp.int32)
         return _Contest(
             state.alive & (rank < (left + 1) // 2) if halving else state.alive,
             moments,

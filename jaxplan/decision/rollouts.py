@@ -28,7 +28,7 @@ from jaxplan.operators.lanes import where_lanes
 from jaxplan.operators.problem import static_count
 from jaxplan.operators.sampling import Noise
 
-_EPISODES_PER_LANE = 512
+_EPISODES_PER_LANE = 1024
 
 
 def rollout(
@@ -133,7 +133,12 @@ def _estimate(task: Task, num_rollouts: int, kind: str) -> Estimate:
     plan = _Plan(kind, count, -(-count // parts), lanes)
     index = np.arange(parts, dtype=np.int32).reshape(-1, *[1] * len(task.batch_shape))
     task.added[ranked("part", 0)] = index
-    return _pool(task.run(_play_part, plan, width=lanes, work=TYPICAL_STEPS * plan.part_size), kind)
+    return _pool(
+        task.run(
+            _play_part, plan, width=lanes, work=TYPICAL_STEPS * plan.part_size, sequential=True
+        ),
+        kind,
+    )
 
 
 def _play_part(member: Member, plan: _Plan) -> Arrays:

@@ -10,7 +10,6 @@ from jax import Array
 
 from jaxplan.decision.functions import Carried, carry
 from jaxplan.decision.member import Member, Parts
-from jaxplan.decision.single_kernel import single_kernel
 from jaxplan.models.checks import Checks, as_numbers
 from jaxplan.models.keys import typed_keys
 from jaxplan.models.mdp import MDP
@@ -21,6 +20,7 @@ from jaxplan.operators.batching import Arrays, batch_shape, map_members, ranked,
 from jaxplan.operators.bits import key_words
 from jaxplan.operators.lanes import on_cpu
 from jaxplan.operators.layout import Layout
+from jaxplan.operators.members import over_lanes
 from jaxplan.operators.problem import Problem, blank_invalid
 from jaxplan.operators.sampling import sampling_tables, thresholds
 
@@ -37,7 +37,7 @@ class Task(Problem):
         self._trees: dict[str, Any] = {}
         self._functions: dict[str, Carried] = {}
         self._key = jax.eval_shape(_example_key)
-        words = _words(typed_keys(key))
+        words = key_words(typed_keys(key))
         if isinstance(model, Simulator):
             self.dtype, self.checks, self.added = working_dtype(), Checks(), {}
             self.number("discount", discount, "from 0 to 1", 1)
@@ -75,6 +75,8 @@ class Task(Problem):
                 f"step must return one reward and one flag; found {scalars}. "
                 "For a batch of states or params, use jax.vmap"
             )
+        if any(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) for leaf in jax.tree.leaves(given)):
+            raise ValueError("state must not hold a typed key; keep its jax.random.key_data")
         # A start of 0 is a float if the first step makes it one.
         widened = jax.tree.map(lambda a, b: a.astype(jnp.result_type(a, b)), given, moved)
         self._state = self._add_tree("state", widened)
@@ -130,7 +132,7 @@ class Task(Problem):
         *,
         width: int,
         work: int,
-        cpu_width: int = 512,
+        cpu_width: int = 128,
         sequential: bool = False,
     ) -> Arrays:
         """The results of `planner` for every member, with batch axes first.
@@ -172,29 +174,13 @@ def _each_lane(arrays: Arrays, job: _Job) -> Arrays:
     def plan(own: Arrays) -> Arrays:
         return job.planner(Member(own, job.parts), job.options)
 
-    axes = {name: -1 if array.shape[-1] > 1 else None for name, array in arrays.items()}
-    lanes = {name: array if axes[name] else array[..., 0] for name, array in arrays.items()}
-    first = {name: array[..., 0] for name, array in arrays.items()}
-    if job.sequential and (kernel := single_kernel(plan, first)):
-        own = {name: jnp.moveaxis(array, -1, 0) for name, array in arrays.items() if axes[name]}
-        length = max(array.shape[-1] for array in arrays.values())
-        results = jax.lax.scan(lambda _, lane: (None, kernel(first | lane)), None, own, length)[1]
-        results = {name: jnp.moveaxis(array, 0, -1) for name, array in results.items()}
-    elif any(axes.values()):
-        results = jax.vmap(plan, (axes,), -1)(lanes)
-    else:
-        results = {name: array[..., None] for name, array in plan(lanes).items()}
+    results = over_lanes(plan, arrays, job.sequential)
     valid = arrays.get("valid", True) & (results["status"] != int(Status.INVALID))
     return blank_invalid({"valid": valid}, results)
 
 
 def _example_key() -> Array:
     return jax.random.key(0, impl="threefry2x32")
-
-
-@jax.jit
-def _words(keys: Array) -> Array:
-    return jax.vmap(key_words)(keys.ravel()).reshape(*keys.shape, 2)
 
 
 _thresholds = jax.jit(thresholds)

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxplan.operators.batching import Arrays, map_members, ranked, run_job
 from jaxplan.operators.lanes import on_cpu
 from jaxplan.operators.layout import Layout
+from jaxplan.operators.members import over_lanes
 
 _Options = tuple[Callable[..., Array], Layout]
 
@@ -40,14 +40,10 @@ def _job(arrays: Arrays, options: _Options) -> Arrays:
 
 
 def _each_lane(arrays: Arrays, function: Callable[..., Array]) -> Arrays:
-    def member(own: Arrays) -> Array:
+    def member(own: Arrays) -> Arrays:
         named = {name.partition("#")[0]: array for name, array in own.items()}
         valid = named.pop("valid", None)
         result = function(**named)
-        return result if valid is None else jnp.where(valid, result, jnp.nan)
+        return {"result": result if valid is None else jnp.where(valid, result, jnp.nan)}
 
-    lanes = max(array.shape[-1] for array in arrays.values())
-    if lanes == 1:
-        return {"result": member({name: a[..., 0] for name, a in arrays.items()})[..., None]}
-    full = {name: jnp.broadcast_to(a, (*a.shape[:-1], lanes)) for name, a in arrays.items()}
-    return {"result": jax.vmap(member, -1, -1)(full)}
+    return over_lanes(member, arrays)

@@ -43,15 +43,10 @@ def simulate_error_rate(
     trials = arguments.count("num_trials", num_trials)
     tolerance = arguments.tolerance(tolerance)
     confidence = arguments.fraction("confidence", confidence)
-    vectors = {"words": _words(keys), "chances": chances, "allowed": mask}
+    vectors = {"words": key_words(keys), "chances": chances, "allowed": mask}
     scalars = {"num_rollouts": rollouts, "num_trials": trials}
     counts = each_member(_count_winners, vectors, scalars, entries=None)
     return summarise(counts, trials, chances, mask, tolerance, confidence, arguments.valid())
-
-
-@jax.jit
-def _words(keys: Array) -> Array:
-    return jax.vmap(key_words)(keys.ravel()).reshape(*keys.shape, 2)
 
 
 def _count_winners(

@@ -1,7 +1,6 @@
 """How often a policy visits each state."""
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +12,9 @@ from jaxplan.models.mdp import MDP
 from jaxplan.operators.batching import Arrays, map_members, run_job
 from jaxplan.operators.block import Block
 from jaxplan.operators.lanes import every, largest, total
-from jaxplan.operators.linear import solve_chain
+from jaxplan.operators.linear import push, solve_chain
 from jaxplan.operators.problem import Problem, blank_invalid
 from jaxplan.operators.reach import can_reach, fixed_point
-from jaxplan.operators.tables import Table
 
 _MOST_SOLVES = 40
 
@@ -107,7 +105,7 @@ def _net_outflow(chain: Block, visits: Array) -> Array:
 
     def net(part: Array) -> Array:
         table = dataclasses.replace(flows, probabilities=part)
-        return table.expect(ones)[0] - _push(table, ones)(ones)
+        return table.expect(ones)[0] - push(table)(ones)
 
     return net(whole) + net(exact - whole) + chain.leak[0] * visits
 
@@ -116,15 +114,9 @@ def _bits(array: Array) -> tuple[int, int]:
     return jnp.finfo(array.dtype).nexp, jnp.finfo(array.dtype).nmant
 
 
-def _push(table: Table | Block, like: Array) -> Callable[[Array], Array]:
-    """The transpose of the expectation: it moves mass from states to their successors."""
-    transpose = jax.vjp(lambda values: table.expect(values)[0], like)[1]
-    return lambda mass: transpose(mass)[0]
-
-
 def _reached_from(chain: Block, sources: Array, needed: Array) -> Array:
-    push = _push(chain, sources.astype(chain.rewards.dtype))
-    return fixed_point(lambda at: at | (push(at.astype(chain.rewards.dtype)) > 0), sources, needed)
+    move, dtype = push(chain), chain.rewards.dtype
+    return fixed_point(lambda at: at | (move(at.astype(dtype)) > 0), sources, needed)
 
 
 def _recurrent_states(chain: Block) -> Array:

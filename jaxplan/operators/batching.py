@@ -6,9 +6,7 @@ name how many trailing axes belong to one member. What members share is never co
 
 import functools
 import math
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -21,6 +19,7 @@ from jaxplan.models.checks import common_batch
 from jaxplan.models.numerics import is_traced, working_dtype
 from jaxplan.operators.lanes import on_cpu
 from jaxplan.operators.layout import Layout
+from jaxplan.operators.threads import for_each, thread_count
 
 Arrays = dict[str, Any]
 # Takes arrays with lanes last and a hashable set of options, and returns arrays with lanes last.
@@ -36,7 +35,6 @@ RANKS = validate.RANKS | {
 _SPOKEN = {"weights": "policy", "incumbent": "initial_policy", "start_state": "state"}
 
 _TASKS_PER_THREAD = 2
-_LEAST_THREADED_WORK = 2**15
 
 
 def ranked(name: str, rank: int) -> str:
@@ -135,7 +133,7 @@ def map_members(
     batch = batch_shape(arrays)
     on_host = on_cpu() and not is_traced(arrays)
     xp: Any = np if on_host else jnp
-    threads = _thread_count(math.prod(batch) * layout.work) if on_host else 1
+    threads = thread_count(math.prod(batch) * layout.work) if on_host else 1
     members, place = _cut(xp, arrays, batch, layout, threads)
     count = len(members)
     if wanted is not None:
@@ -232,16 +230,10 @@ def _run_chunks(
     return {name: a.reshape(members.size, *a.shape[2:]) for name, a in stacked.items()}
 
 
-def _thread_count(work: int) -> int:
-    if work < _LEAST_THREADED_WORK:
-        return 1
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def _run_on_threads(
     run: Callable[..., Arrays], arrays: Arrays, members: np.ndarray, count: int, threads: int
 ) -> Arrays:
-    """Deals the first `count` chunks out to threads, since XLA keeps a loop on one core."""
+    """Deals the first `count` chunks out to threads."""
     if threads == 1 or len(members) == 1:
         results = run(arrays, members, np.int32(count) if len(members) else None)
         return {name: np.asarray(array) for name, array in results.items()}
@@ -268,6 +260,5 @@ def _run_on_threads(
         for name, array in task(first, chunks).items():
             stacked[name][first * lanes :][: chunks * lanes] = np.asarray(array)[: chunks * lanes]
 
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(fill, range(0, count, length)))
+    for_each(fill, range(0, count, length), threads)
     return stacked

@@ -14,9 +14,11 @@ _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
 
 
-def key_words(key: Array) -> Array:
-    """The two words that stand for one typed key, of any generator."""
-    return jax.random.bits(key, (2,), jnp.uint32)
+@jax.jit
+def key_words(keys: Array) -> Array:
+    """`[..., 2]`, the words that stand for typed keys `[...]` of any generator."""
+    words = jax.vmap(lambda key: jax.random.bits(key, (2,), jnp.uint32))(keys.ravel())
+    return words.reshape(*keys.shape, 2)
 
 
 def random_words(words: Array, first: ArrayLike, second: ArrayLike) -> tuple[Array, Array]:

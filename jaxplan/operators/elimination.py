@@ -4,6 +4,8 @@ The diagonal of `moves` is never read. It follows from `leak` and the rest of th
 alone, so that a leak far below the rounding of 1 still counts in full.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -13,14 +15,21 @@ from jaxplan.operators.lanes import LONGEST_UNROLLED, total
 _LONGEST_UNROLLED_ELIMINATION = 4
 
 
-def solve_directly(moves: Array, leak: Array, rhs: Array) -> Array:
+def solve_directly(moves: Array, leak: Array, rhs: Array, transposed: bool = False) -> Array:
     """`x` `[S, L]`, given `moves` `[S, S, L]` and `leak` and `rhs` `[S, L]`."""
     size, lanes = rhs.shape
     moves, leak = jnp.broadcast_to(moves, (size, size, lanes)), jnp.broadcast_to(leak, rhs.shape)
+
+    def eliminate() -> Array:
+        if not transposed:
+            return _eliminate(moves, leak, rhs)
+        return jax.vjp(functools.partial(_eliminate, moves, leak), rhs)[1](rhs)[0]
+
     if size <= LONGEST_UNROLLED:
-        return _eliminate(moves, leak, rhs)
-    solution, sound = jax.vmap(_factor_and_solve, -1, -1)(moves, leak, rhs)
-    return jax.lax.cond(sound.all(), lambda: solution, lambda: _eliminate(moves, leak, rhs))
+        return eliminate()
+    factored = functools.partial(_factor_and_solve, transposed=transposed)
+    solution, sound = jax.vmap(factored, -1, -1)(moves, leak, rhs)
+    return jax.lax.cond(sound.all(), lambda: solution, eliminate)
 
 
 def _eliminate(moves: Array, leak: Array, rhs: Array) -> Array:
@@ -42,7 +51,9 @@ def _eliminate(moves: Array, leak: Array, rhs: Array) -> Array:
     return jax.lax.fori_loop(0, size, remove, system, unroll=unroll)[:, -1]
 
 
-def _factor_and_solve(moves: Array, leak: Array, rhs: Array) -> tuple[Array, Array]:
+def _factor_and_solve(
+    moves: Array, leak: Array, rhs: Array, transposed: bool
+) -> tuple[Array, Array]:
     """One member's solution by LU, and whether it can be trusted to a digit at least.
 
     Exchanging rows would carry the rounding of a huge value into states that cannot reach it.
@@ -55,8 +66,16 @@ def _factor_and_solve(moves: Array, leak: Array, rhs: Array) -> tuple[Array, Arr
     grading = jnp.exp(-1e-4 * states.astype(rhs.dtype))
     matrix = jnp.where(diagonal, (leak + elsewhere.sum(1))[:, None], -elsewhere) * grading
     factors, pivots, _ = jax.lax.linalg.lu(matrix.T)
+
+    def solve(rows: Array) -> Array:
+        rows = jax.lax.linalg.triangular_solve(factors, rows, lower=False)
+        return (
+            jax.lax.linalg.triangular_solve(factors, rows, lower=True, unit_diagonal=True) * grading
+        )
+
     # The right-hand side `leak` has the solution 1, which tests the factors.
     both = jnp.stack([rhs, leak])
-    both = jax.lax.linalg.triangular_solve(factors, both, lower=False)
-    both = jax.lax.linalg.triangular_solve(factors, both, lower=True, unit_diagonal=True) * grading
-    return both[0], ((pivots == states) & (abs(both[1] - 1) < 0.05)).all()
+    solution, ones = solve(both)
+    if transposed:
+        solution = jax.vjp(solve, both)[1](both)[0][0]
+    return solution, ((pivots == states) & (abs(ones - 1) < 0.05)).all()

@@ -49,15 +49,9 @@ def solve_chain(
         transposed: whether to solve with the transpose of P.
     """
 
-    def oriented(linear: Callable[[Array], Array]) -> Callable[[Array], Array]:
-        if not transposed:
-            return linear
-        transpose = jax.vjp(linear, rhs)[1]
-        return lambda vector: transpose(vector)[0]
-
     def eliminate() -> Array:
         moves = chain.table.scaled(chain.factor[0]).square()
-        return oriented(lambda vector: solve_directly(moves, chain.leak[0], vector))(rhs)
+        return solve_directly(moves, chain.leak[0], rhs, transposed)
 
     if is_direct(chain, guarded):
         return eliminate()
@@ -67,7 +61,7 @@ def solve_chain(
         table, leaving = _without_long_stays(table, chain.leak[0])
     guarded &= len(rhs) * rhs.size <= _MOST_FALLBACK_ENTRIES
     scale = 1 if transposed else leaving
-    step = oriented(lambda vector: table.expect(vector)[0])
+    step = push(table) if transposed else lambda vector: table.expect(vector)[0]
     solution, met = solve_iteratively(
         step,
         rhs / scale,
@@ -82,6 +76,11 @@ def solve_chain(
     if not guarded:
         return solution
     return jax.lax.cond(progressed, lambda: solution, eliminate)
+
+
+def push(table: Table | Block) -> Callable[[Array], Array]:
+    """The transpose of one action's expectation: it moves mass from states to their successors."""
+    return lambda mass: jax.vjp(lambda values: table.expect(values)[0], mass)[1](mass)[0]
 
 
 def _without_long_stays(table: Table, leak: Array) -> tuple[Lists, Array]:
