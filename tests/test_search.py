@@ -11,7 +11,6 @@ import pytest
 
 import jaxplan
 from jaxplan import MDP, Simulator, Status, heuristic_search, mcts
-from jaxplan.decision import task
 from jaxplan.decision.tree import Edges, Tree
 
 CASES = json.loads((pathlib.Path(__file__).parent / "known_answers.json").read_text())
@@ -240,7 +239,7 @@ def test_members_side_by_side_agree_with_members_in_turn(monkeypatch):
 
     states = np.arange(len(KEYS)) % 8
     in_turn = search(KEYS, states % 7)
-    monkeypatch.setattr(task, "single_kernel", lambda *_: None)
+    monkeypatch.setattr("jaxplan.operators.members.single_kernel", lambda *_: None)
     together = jax.jit(jax.vmap(search))(KEYS, states)
     valid = states < 7
     assert (together.status[~valid] == Status.INVALID).all() and (

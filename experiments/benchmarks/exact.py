@@ -20,7 +20,7 @@ TARGETS = {"tiny": 5, "dense": 4, "queue": 2, "grids": 5, "discounts": 10, "larg
 RTOL = 1e-6
 
 
-def measure(row: str, size: float, seed: int) -> str:
+def measure(row: str, size: float, seed: int, brief: bool) -> str:
     """The report on one row."""
     work = ROWS[row](np.random.default_rng(seed), size)
     count = len(work.discounts)
@@ -53,7 +53,7 @@ def measure(row: str, size: float, seed: int) -> str:
             f"{1e6 * peer.seconds:,.2f} us each over {len(peer.values):,}{verdict}"
         )
     lines[2] += f"  <- fastest peer; target {TARGETS[row]}x"
-    return "\n".join(lines + _other_interfaces(work, values, seconds))
+    return "\n".join(lines[:3] if brief else lines + _other_interfaces(work, values, seconds))
 
 
 def _other_interfaces(work: Workload, values: np.ndarray, direct: float) -> list[str]:
@@ -81,6 +81,7 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}; default all")
     parser.add_argument("--size", type=float, default=1, help="multiplies the number of states")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--brief", action="store_true", help="the direct call and fastest peer")
     options = parser.parse_args()
     if unknown := set(options.rows) - set(ROWS):
         parser.error(f"no row is called {unknown.pop()!r}")
@@ -88,7 +89,8 @@ def main() -> None:
     for row in options.rows or ROWS:
         context = multiprocessing.get_context("spawn")
         with concurrent.futures.ProcessPoolExecutor(1, context) as process:
-            print(process.submit(measure, row, options.size, options.seed).result(), flush=True)
+            report = process.submit(measure, row, options.size, options.seed, options.brief)
+            print(report.result(), flush=True)
 
 
 if __name__ == "__main__":
