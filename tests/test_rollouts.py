@@ -175,6 +175,15 @@ def test_a_simulator_with_a_pytree_state():
     assert path.states["steps"].tolist() == [0, 1, 2, 3, 3]
 
 
+def test_a_simulator_may_solve_linear_systems():
+    def step(key, matrix, state, action):
+        return state, jnp.linalg.solve(matrix * (1 + state), jnp.ones(24)).sum(), True
+
+    simulator = Simulator(step, 2, params=jnp.eye(24))
+    found = jaxplan.estimate_value(keys(8), simulator, flip, 1.0, 1, num_rollouts=1000)
+    np.testing.assert_allclose(found.mean, 12, 1e-6)
+
+
 def test_vmap_reaches_params_and_values_that_functions_close_over():
     def value(stride, action):
         simulator = dataclasses.replace(WALK, params={"stride": stride})

@@ -5,8 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.extend.core import jaxprs_in_params
 
 from jaxplan.models.numerics import is_traced
+
+_LAPACK = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "schur", "svd", "triangular_solve"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,6 +18,7 @@ class Carried:
 
     function: Callable[..., Any]
     takes_constants: bool
+    calls_lapack: bool
 
     def __call__(self, constants: list, *arguments: Any) -> Any:
         return (
@@ -31,7 +35,7 @@ def carry(function: Callable[..., Any], *examples: Any) -> tuple[Carried, list, 
     """
     program, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
     if not is_traced(program.consts):
-        return Carried(function, False), [], shapes
+        return Carried(function, False, _calls_lapack(program.jaxpr)), [], shapes
     jaxpr, structure = program.jaxpr, jax.tree.structure(shapes)
 
     def replay(constants: list, *arguments: Any) -> Any:
@@ -39,4 +43,12 @@ def carry(function: Callable[..., Any], *examples: Any) -> tuple[Carried, list, 
             structure, jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(arguments))
         )
 
-    return Carried(replay, True), list(program.consts), shapes
+    return Carried(replay, True, _calls_lapack(jaxpr)), list(program.consts), shapes
+
+
+def _calls_lapack(jaxpr: Any) -> bool:
+    return any(
+        equation.primitive.name in _LAPACK
+        or any(map(_calls_lapack, jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )

@@ -149,6 +149,9 @@ class Task(Problem):
         parts = Parts(
             self.model.num_actions, tuple(self._trees.items()), tuple(self._functions.items())
         )
+        if any(function.calls_lapack for function in self._functions.values()):
+            # Batched LAPACK calls from several threads can deadlock, so ask for no threads.
+            work = 0
         job = _Job(planner, options, parts, Layout(lanes, work), sequential)
         return run_job(_run, self.arrays(), job, differentiable=False)
 

@@ -101,14 +101,16 @@ def _sweep_briefly(block: Block, now: Progress) -> Array:
     their policies nearly agree. The next backup mends the rest.
     """
     actions, _, lanes = block.shape
-    if actions == 1 or not isinstance(block.table, Matrix):
+    if actions == 1:
         return now.residual
+    borrows = lanes > 1 and isinstance(block.table, Matrix)
 
     def swept() -> Array:
-        table, factor = block.table.follow(now.policy[:, :1]), pick(block.factor, now.policy)
-        return sweep(lambda x: factor * table.expect(x)[0], now.residual, 4 if lanes == 1 else 3)
+        table = block.table.follow(now.policy[:, :1] if borrows else now.policy)
+        factor = pick(block.factor, now.policy)
+        return sweep(lambda x: factor * table.expect(x)[0], now.residual, 3 if borrows else 6)
 
-    if lanes == 1:
+    if not borrows:
         return swept()
     alike = (now.policy == now.policy[:, :1]).mean(dtype=jnp.float32) > 0.9
     return jax.lax.cond(alike, swept, lambda: now.residual)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 LONGEST_UNROLLED = 12
-# A joint pass is not vectorised, so separate ones win on long arrays.
+# A joint pass is not vectorised, so separate ones win on long arrays and on several lanes.
 _LONGEST_JOINT_PASS = 2**14
 
 
@@ -45,7 +45,8 @@ def in_one_pass(
     """Several reductions at once, since on small arrays it is the passes that take time."""
     arrays = tuple(jnp.broadcast_arrays(*largest_of, *total_of))
     split = len(largest_of)
-    if not LONGEST_UNROLLED < len(arrays[0]) <= _LONGEST_JOINT_PASS:
+    length, lanes = arrays[0].shape
+    if lanes > 1 or not LONGEST_UNROLLED < length <= _LONGEST_JOINT_PASS:
         return (*map(largest, arrays[:split]), *map(total, arrays[split:]))
 
     def combine(a: tuple, b: tuple) -> tuple:

@@ -34,6 +34,7 @@ def choose_layout(arrays: dict[str, Array], members: int, products: bool) -> Lay
 
     On a CPU, members go one at a time, so that none waits for another, unless they are so small
     that only a row of them fills a vector register. An accelerator takes as many as fit.
+    Keep LAPACK's work to one lane on a CPU: its batched calls can deadlock when threads make them.
 
     Args:
         arrays: with batch axes first.
