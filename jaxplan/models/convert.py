@@ -32,7 +32,7 @@ def from_transitions(
     _require_fit(*shape, width)
     order = np.argsort(pairs, kind="stable")
     slots = np.arange(len(pairs)) - (np.cumsum(counts) - counts)[pairs[order]]
-    tables = {"allowed": counts.reshape(shape) > 0}
+    tables: dict[str, np.ndarray] = {"allowed": counts.reshape(shape) > 0}
     for name, column in columns.items():
         table = np.zeros((len(counts), width), column.dtype)
         table[pairs[order], slots] = column[order]

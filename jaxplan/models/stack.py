@@ -32,8 +32,8 @@ def stack(mdps: Iterable[MDP]) -> MDP:
 
     sparse = any(mdp.next_states is not None for mdp in mdps)
     members = [_arrays(mdp, sparse) for mdp in mdps]
-    shapes = np.array([member["probabilities"].shape[-3:] for member in members])
-    largest = tuple(shapes.max(0))
+    shapes: Any = np.array([member["probabilities"].shape[-3:] for member in members])
+    largest: Any = tuple(shapes.max(0))
     dtypes_by_name = {name: array.dtype for member in members for name, array in member.items()}
     for axis, mask in enumerate(["terminal", "allowed"]):
         if np.ptp(shapes[:, axis]):

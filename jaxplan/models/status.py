@@ -60,7 +60,7 @@ class Checked:
         failures = []
         for code in map(Status, np.unique(status[status != Status.CONVERGED])):
             members = np.argwhere(status == code)
-            named = ", ".join(map(describe_member, members[:_MEMBERS_NAMED]))
+            named = ", ".join(map(describe_member, members[:_MEMBERS_NAMED].tolist()))
             if len(members) > _MEMBERS_NAMED:
                 named += f" and {len(members) - _MEMBERS_NAMED:,} more"
             failures.append(f"{code.name}{f' at {named}' if status.ndim else ''}: {code.message}")
