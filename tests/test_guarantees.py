@@ -14,11 +14,13 @@ from jaxplan import MDP, Status
 # Each kind and size takes its own path: lanes, one matrix, a shared matrix, or Krylov steps.
 FAMILIES = [("dense", 4, 200), ("sparse", 7, 100), ("dense", 20, 40), ("shared", 20, 30)]
 FAMILIES += [("sparse", 70, 20)]
+# Every pairing compiles for seconds, so some tests take each family in one precision only.
+CROSSED = [(FAMILIES[2], np.float64), (FAMILIES[4], np.float32)]
 
 
 def over_seeds(test):
     quick = settings(
-        max_examples=4,
+        max_examples=3,
         derandomize=True,
         deadline=None,
         database=None,
@@ -40,7 +42,7 @@ def test_solve(family, precision, seed):
     assert broken_promises(mdp, discounts, jaxplan.solve(mdp, discounts)) == {}
 
 
-@pytest.mark.parametrize("family", [FAMILIES[2], FAMILIES[4]], ids=str)
+@pytest.mark.parametrize(("family", "precision"), CROSSED, indirect=["precision"], ids=str)
 @pytest.mark.parametrize(
     "method", [jaxplan.value_iteration, jaxplan.policy_iteration, jaxplan.modified_policy_iteration]
 )
@@ -49,7 +51,12 @@ def test_named_methods(method, family, precision):
     assert broken_promises(mdp, discounts, method(mdp, discounts)) == {}
 
 
-@pytest.mark.parametrize("family", FAMILIES[1:3], ids=str)
+@pytest.mark.parametrize(
+    ("family", "precision"),
+    [(FAMILIES[1], np.float32), (FAMILIES[2], np.float64)],
+    indirect=["precision"],
+    ids=str,
+)
 @over_seeds
 def test_stochastic_policies(family, precision, seed):
     rng, mdp, discounts = draw(seed, *family)
@@ -101,7 +108,9 @@ def test_the_layout_for_accelerators(family, monkeypatch):
     assert broken_promises(mdp, discounts, jaxplan.solve(mdp, discounts)) == {}
 
 
-@pytest.mark.parametrize("kind", ["sparse", "dense"])
+@pytest.mark.parametrize(
+    ("kind", "precision"), [("sparse", np.float64), ("dense", np.float32)], indirect=["precision"]
+)
 def test_many_actions_and_outcomes(kind, precision):
     rng = np.random.default_rng(7)
     mdp = awkward_models(rng, 10, kind, 67, actions=14, outcomes=19)

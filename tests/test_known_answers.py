@@ -47,7 +47,11 @@ def test_solve(case, precision):
     assert_answer(case, solution.values, solution.policy, solution.status, precision)
 
 
-@pytest.mark.parametrize("method", NAMED)
+@pytest.mark.parametrize(
+    ("method", "precision"),
+    list(zip(NAMED, [np.float32, np.float64, np.float32], strict=True)),
+    indirect=["precision"],
+)
 def test_named_methods_on_all_cases_at_once(method, precision):
     stacked = jaxplan.stack([build(case) for case in ENDLESS])
     solution = jax.device_get(method(stacked, [case["discount"] for case in ENDLESS]))

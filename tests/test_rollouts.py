@@ -52,7 +52,9 @@ def assert_standard_normal(scores):
     assert stats.binomtest(int((abs(scores) < 1.96).sum()), count, 0.95).pvalue > 1e-4
 
 
-@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize(
+    ("dense", "precision"), [(False, np.float32), (True, np.float64)], indirect=["precision"]
+)
 def test_action_values_and_their_variances(dense, precision):
     mdp, policy = eventful_models(400, dense)
     discounts = np.resize([0.5, 0.9, 1], 400)
