@@ -4,8 +4,14 @@ import jax
 import numpy as np
 import pytest
 
-# The tests mostly compile, and already run a process on each core.
-os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_cpu_parallel_codegen_split_count=1"
+# The tests mostly compile, and already run a process on each core. Unoptimised code compiles four
+# times as fast. OPTIMISED=1 tests the code that users get instead.
+flags = ["--xla_cpu_parallel_codegen_split_count=1"]
+if not os.getenv("OPTIMISED"):
+    flags.append("--xla_backend_optimization_level=0")
+    if jax.__version_info__ < (0, 11):
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join([os.getenv("XLA_FLAGS", ""), *flags])
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
