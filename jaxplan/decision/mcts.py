@@ -12,10 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxplan.decision.member import Member
 from jaxplan.decision.records import Decision
 from jaxplan.decision.returns import TYPICAL_STEPS, Episode
-from jaxplan.decision.task import Task
 from jaxplan.decision.tree import Edges, Tree
 from jaxplan.models.mdp import MDP
 from jaxplan.models.simulator import Simulator
@@ -23,6 +21,8 @@ from jaxplan.operators.batching import Arrays
 from jaxplan.operators.lanes import some, total, where_lanes
 from jaxplan.operators.problem import static_count
 from jaxplan.operators.sampling import Noise, draw_best, entry
+from jaxplan.tasks.member import Member
+from jaxplan.tasks.task import Task
 
 DEFAULT_EXPLORATION = {"ucb": 2**0.5, "epsilon_greedy": 0.3}
 # Visits are counted in floats.

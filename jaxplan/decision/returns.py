@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxplan.decision.member import Member
-from jaxplan.decision.task import Task
 from jaxplan.operators.lanes import every, on_cpu, where_lanes
 from jaxplan.operators.sampling import Noise, stream
+from jaxplan.tasks.member import Member
+from jaxplan.tasks.task import Task
 
 # A guess at an episode's length, which only decides whether threads would pay.
 TYPICAL_STEPS = 16

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxplan.decision.member import Member
 from jaxplan.decision.records import Decision
 from jaxplan.decision.returns import (
     TYPICAL_STEPS,
@@ -21,6 +20,7 @@ from jaxplan.models.simulator import Simulator
 from jaxplan.operators.batching import Arrays
 from jaxplan.operators.problem import static_count
 from jaxplan.operators.sampling import Noise, draw_best, stream
+from jaxplan.tasks.member import Member
 
 
 def rollout_planner(

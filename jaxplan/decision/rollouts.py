@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxplan.decision.member import Member
 from jaxplan.decision.records import Estimate, Trajectory
 from jaxplan.decision.returns import (
     TYPICAL_STEPS,
@@ -19,7 +18,6 @@ from jaxplan.decision.returns import (
     play_each,
     rollout_task,
 )
-from jaxplan.decision.task import Task
 from jaxplan.models.mdp import MDP
 from jaxplan.models.simulator import Simulator
 from jaxplan.models.status import Status
@@ -27,6 +25,8 @@ from jaxplan.operators.batching import Arrays, ranked
 from jaxplan.operators.lanes import where_lanes
 from jaxplan.operators.problem import static_count
 from jaxplan.operators.sampling import Noise
+from jaxplan.tasks.member import Member
+from jaxplan.tasks.task import Task
 
 _EPISODES_PER_LANE = 1024
 

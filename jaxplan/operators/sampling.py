@@ -146,6 +146,33 @@ class TableSampler:
             done |= over | entry(arrays["terminal"], successor)
         return jnp.where(stopped, state, successor), reward, done
 
+    def expected(self, state: Array, action: Array, worth: Callable[[Array], Array]) -> Array:
+        """The mean over a pair's outcomes of the reward, plus `worth(next state)` if it goes on.
+
+        It needs the "probabilities" among the arrays.
+        """
+        arrays, pair = self.arrays, state * self.num_actions + action
+        width = arrays["probabilities"].shape[-1]
+
+        def outcome(k: Array, total: Array) -> Array:
+            place = pair * width + k
+            successor = entry(arrays["next_states"], place) if "next_states" in arrays else k
+            ends = entry(arrays["done"], place) if "done" in arrays else False
+            if "terminal" in arrays:
+                ends |= entry(arrays["terminal"], successor)
+            value = jnp.where(ends, 0, worth(successor))
+            if "transition_rewards" in arrays:
+                value += entry(arrays["transition_rewards"], place)
+            probability = entry(arrays["probabilities"], place)
+            return total + jnp.where(probability > 0, probability * value, 0)
+
+        total = jax.lax.fori_loop(
+            np.int32(0), np.int32(width), outcome, entry(arrays["rewards"], pair), unroll=width <= 4
+        )
+        if "terminal" in arrays:
+            return jnp.where(entry(arrays["terminal"], state), 0, total)
+        return total
+
     def is_spent(self, state: Array) -> Array:
         return entry(self.arrays["spent"], state) if "spent" in self.arrays else jnp.asarray(False)
 

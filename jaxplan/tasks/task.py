@@ -8,8 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxplan.decision.functions import Carried, carry
-from jaxplan.decision.member import Member, Parts
 from jaxplan.models.checks import Checks, as_numbers
 from jaxplan.models.keys import typed_keys
 from jaxplan.models.mdp import MDP
@@ -23,6 +21,8 @@ from jaxplan.operators.layout import Layout
 from jaxplan.operators.members import over_lanes
 from jaxplan.operators.problem import Problem, blank_invalid
 from jaxplan.operators.sampling import sampling_tables, thresholds
+from jaxplan.tasks.functions import Carried, carry
+from jaxplan.tasks.member import Member, Parts
 
 # (one member, hashable options) -> its results, with a "status"
 Planner = Callable[[Member, Any], Arrays]
@@ -115,6 +115,10 @@ class Task(Problem):
             super().policy(name, value)
             if "weights" in self.added:
                 self.added[ranked("policy_thresholds", 2)] = _thresholds(self.added.pop("weights"))
+
+    def expectations(self) -> None:
+        """Adds what the sampler's `expected` needs. The model must be an `MDP`."""
+        self.added["probabilities"] = self.mdp.probabilities
 
     def horizon(self, value: Any) -> None:
         """Adds the most steps of an episode, for `Member.step_limit`, unless it is None."""

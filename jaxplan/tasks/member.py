@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxplan.decision.functions import Carried
 from jaxplan.models.status import Status
 from jaxplan.operators.batching import Arrays
 from jaxplan.operators.sampling import (
@@ -20,6 +19,7 @@ from jaxplan.operators.sampling import (
     draw_among,
     entry,
 )
+from jaxplan.tasks.functions import Carried
 
 NEGLIGIBLE_WEIGHT = 1e-6
 EPISODE_CAP = 100_000
