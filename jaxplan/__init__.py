@@ -1,6 +1,11 @@
 """Batched, certified planning for finite Markov decision processes."""
 
 from jaxplan import examples
+from jaxplan.background.agent import Agent
+from jaxplan.background.dyna import dyna_q, dyna_q_plus, prioritized_sweeping
+from jaxplan.background.q_planning import q_planning
+from jaxplan.background.records import Run, RunState
+from jaxplan.background.rtdp import rtdp
 from jaxplan.decision.heuristic_search import heuristic_search
 from jaxplan.decision.mcts import mcts
 from jaxplan.decision.records import Decision, Estimate, Trajectory
@@ -32,16 +37,21 @@ from jaxplan.models.status import Status
 
 __all__ = [
     "MDP",
+    "Agent",
     "Decision",
     "ErrorRate",
     "Estimate",
     "FiniteHorizonSolution",
+    "Run",
+    "RunState",
     "Simulator",
     "Solution",
     "Status",
     "Trajectory",
     "backward_induction",
     "bellman_residual",
+    "dyna_q",
+    "dyna_q_plus",
     "estimate_q_values",
     "estimate_value",
     "evaluate_policy",
@@ -55,12 +65,15 @@ __all__ = [
     "normal_error_rate",
     "planner_error_rate",
     "policy_iteration",
+    "prioritized_sweeping",
+    "q_planning",
     "q_values",
     "read_csv",
     "return_variance",
     "rollout",
     "rollout_planner",
     "rollouts_needed",
+    "rtdp",
     "simulate_error_rate",
     "solve",
     "stack",

@@ -1,0 +1,1 @@
+"""Background planning: agents that improve a table of action values one update at a time."""
