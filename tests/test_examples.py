@@ -129,7 +129,7 @@ class TestGridworld:
 
     def test_a_million_cells(self):
         mdp = examples.gridworld("\n".join(["S" + "." * 998 + "G"] * 1000))
-        assert mdp.next_states.shape == (1_000_000, 4, 3)
+        assert mdp.next_states.shape == (1_000_000, 4, 1)
         assert mdp.next_states[500_500, :, 0].tolist() == [499_500, 500_501, 501_500, 500_499]
 
     @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Gridworlds drawn as text."""
 
 import re
+from typing import Any
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -20,7 +21,7 @@ S.#....#.
 """
 
 # Clockwise, so that an action's neighbours are the two ways it can slip.
-_MOVES = {"up": (-1, 0), "right": (0, 1), "down": (1, 0), "left": (0, -1)}
+MOVES = {"up": (-1, 0), "right": (0, 1), "down": (1, 0), "left": (0, -1)}
 
 
 def gridworld(
@@ -39,34 +40,50 @@ def gridworld(
     Args:
         text_map: one line per row, of `.` (open), `#` (wall), `S` (start) and `G` (goal). Blank
             lines and indentation are ignored. Several starts are equally likely.
-        slip: `[...]`, the chance of moving at a right angle instead, half to each side.
+        slip: `[...]`, the chance of moving at a right angle instead, half to each side. A
+            plain 0 gives a model with one outcome for each action, and anything else three.
         step_reward: `[...]`, paid for every move.
         goal_reward: `[...]`, paid as well on entering a goal.
     """
-    cells = _read_map(text_map)
+    cells = read_map(text_map)
+    return grid_model(cells == "#", cells == "G", cells == "S", slip, step_reward, goal_reward)
+
+
+def grid_model(
+    wall: Any,
+    goal: np.ndarray,
+    start: np.ndarray,
+    slip: ArrayLike,
+    step_reward: ArrayLike,
+    goal_reward: ArrayLike,
+) -> MDP:
+    """`gridworld` from masks `[height, width]`. `wall` may have batch axes, and may be traced."""
     slips = parameters.probability("slip", slip)
     step = parameters.finite("step_reward", step_reward)
     prize = parameters.finite("goal_reward", goal_reward)
-    common_batch({"slip": slips.shape, "step_reward": step.shape, "goal_reward": prize.shape})
+    shapes = {"slip": slips.shape, "step_reward": step.shape, "goal_reward": prize.shape}
+    common_batch({"key": wall.shape[:-2], **shapes})
 
-    wall, goal, start = (cells.ravel() == ord(symbol) for symbol in "#GS")
-    directions = (np.arange(len(_MOVES))[:, None] + np.array([0, -1, 1])) % len(_MOVES)
-    next_states = _destinations(wall.reshape(cells.shape)).take(directions, axis=1)
     xp = namespace(slips)
-    chances = xp.stack([1 - slips, slips / 2, slips / 2], -1)[..., None, None, :]
+    # A model with one outcome is sampled without drawing anything.
+    num_outcomes = 1 if xp is np and slips.ndim == 0 and slips == 0 else 3
+    directions = (np.arange(len(MOVES))[:, None] + np.array([0, -1, 1])) % len(MOVES)
+    next_states = _destinations(wall).take(directions[:, :num_outcomes], axis=-1)
+    chances = xp.stack([1 - slips, slips / 2, slips / 2][:num_outcomes], -1)[..., None, None, :]
+    arrives = namespace(next_states).asarray(goal.ravel())[next_states]
     return MDP.from_sparse(
         next_states,
-        xp.broadcast_to(chances, slips.shape + next_states.shape),
+        xp.broadcast_to(chances, slips.shape + next_states.shape[-3:]),
         step[..., None, None],
-        transition_rewards=prize[..., None, None, None] * goal[next_states],
-        terminal=wall | goal,
-        initial=start / start.sum(),
-        action_names=tuple(_MOVES),
+        transition_rewards=prize[..., None, None, None] * arrives,
+        terminal=(wall | goal).reshape(next_states.shape[:-2]),
+        initial=start.ravel() / start.sum(),
+        action_names=tuple(MOVES),
     )
 
 
-def _read_map(text_map: str) -> np.ndarray:
-    """The map's character codes, `[height, width]`."""
+def read_map(text_map: str) -> np.ndarray:
+    """The map's characters, `[height, width]`."""
     if not isinstance(text_map, str):
         raise ValueError(f"text_map must be a string; found {type(text_map).__name__}")
     lines = enumerate(map(str.strip, text_map.splitlines()), start=1)
@@ -88,16 +105,21 @@ def _read_map(text_map: str) -> np.ndarray:
     text = "".join(rows.values())
     if "S" not in text:
         raise ValueError(f"text_map has no start 'S' from line {first} to line {last}")
-    return np.frombuffer(text.encode(), np.uint8).reshape(-1, width)
+    return np.frombuffer(text.encode("utf-32-le"), "<U1").reshape(-1, width)
 
 
-def _destinations(wall: np.ndarray) -> np.ndarray:
-    """`[S, 4]`: where each move leads when it does not slip."""
-    height, width = wall.shape
-    here = np.arange(wall.size, dtype=np.int32).reshape(wall.shape)
-    fenced = np.pad(wall, 1, constant_values=True)
-    destinations = []
-    for down, right in _MOVES.values():
-        blocked = fenced[1 + down :, 1 + right :][:height, :width]
-        destinations.append(np.where(blocked, here, here + down * width + right).ravel())
-    return np.stack(destinations, -1)
+def neighbours(cells: Any, outside: Any) -> Any:
+    """`[..., height, width, 4]`: what each move finds in `cells`, or `outside` off the map."""
+    xp = namespace(cells)
+    *batch, height, width = cells.shape
+    fenced = xp.pad(cells, [(0, 0)] * len(batch) + [(1, 1)] * 2, constant_values=outside)
+    shifted = (fenced[..., 1 + down :, 1 + right :] for down, right in MOVES.values())
+    return xp.stack([each[..., :height, :width] for each in shifted], -1)
+
+
+def _destinations(wall: Any) -> Any:
+    """`[..., S, 4]`: where each move leads when it does not slip."""
+    *batch, height, width = wall.shape
+    here = np.arange(height * width, dtype=np.int32).reshape(height, width)
+    there = namespace(wall).where(neighbours(wall, True), here[..., None], neighbours(here, 0))
+    return there.reshape(*batch, here.size, len(MOVES))

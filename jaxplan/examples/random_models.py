@@ -1,9 +1,12 @@
 """Models drawn at random."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -11,6 +14,7 @@ from jaxplan.examples import parameters
 from jaxplan.models.checks import common_batch
 from jaxplan.models.keys import typed_keys
 from jaxplan.models.mdp import MDP
+from jaxplan.models.numerics import namespace
 
 
 def random_mdp(
@@ -49,6 +53,38 @@ def random_mdp(
     return MDP.from_sparse(next_states, probabilities, rewards, termination=ending)
 
 
+def branching_task(
+    key: Array, num_states: int, branching: int, *, termination: ArrayLike = 0.1
+) -> MDP:
+    """Sutton and Barto's random task for comparing trajectory sampling with uniform sweeps.
+
+    Each of two actions leads to one of `branching` equally likely successors, drawn uniformly with
+    replacement. Each of those transitions has a standard normal reward of its own, and ending pays
+    nothing. Episodes start in state 0.
+
+    Args:
+        key: `[...]`. Each member depends on its own key alone.
+        num_states: S.
+        branching: K.
+        termination: `[...]`, the chance of ending instead of moving on.
+    """
+    keys = typed_keys(key)
+    chance = parameters.probability("termination", termination)
+    common_batch({"key": keys.shape, "termination": chance.shape})
+    next_states, rewards = _draw_branches(
+        keys, parameters.size("num_states", num_states), parameters.size("branching", branching)
+    )
+    ending = chance[..., None, None]
+    each = (1 - ending[..., None]) / branching
+    return MDP.from_sparse(
+        next_states,
+        namespace(each).broadcast_to(each, chance.shape + next_states.shape[-3:]),
+        np.zeros((1, 1)),
+        transition_rewards=rewards,
+        termination=ending,
+    )
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _draw(
     keys: Array, num_states: int, num_actions: int, num_outcomes: int | None
@@ -65,7 +101,23 @@ def _draw(
         rewards = jax.random.normal(reward_key, shape[:2])
         return next_states, weights / weights.sum(-1, keepdims=True), rewards
 
-    draw = one_model
+    return for_each_key(one_model, keys)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _draw_branches(keys: Array, num_states: int, branching: int) -> tuple[Array, Array]:
+    shape = (num_states, 2, branching)
+
+    def one_task(key: Array) -> tuple[Array, Array]:
+        successor_key, reward_key = jax.random.split(key)
+        next_states = jax.random.randint(successor_key, shape, 0, num_states, jnp.int32)
+        return next_states, jax.random.normal(reward_key, shape)
+
+    return for_each_key(one_task, keys)
+
+
+def for_each_key(draw: Callable[[Array], Any], keys: Array) -> Any:
+    """What `draw` makes of each key, with the keys' axes in front."""
     for _ in keys.shape:
         draw = jax.vmap(draw)
     return draw(keys)
