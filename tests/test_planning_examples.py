@@ -151,6 +151,11 @@ class TestRacetrack:
     def test_the_default_track_can_be_finished_from_everywhere(self):
         mdp = examples.racetrack()
         assert 3000 < mdp.num_states < 10_000
+        states = np.array(mdp.state_names)
+        after = states[np.asarray(mdp.next_states)]
+        moving = after[..., 2:].any(-1)
+        origins = after[..., :2] - after[..., 2:]
+        assert (origins == states[:, None, None, :2])[moving].all()
         solution = jaxplan.solve(mdp, 1)
         solution.check()
         assert -20 < solution.values @ mdp.initial < -10

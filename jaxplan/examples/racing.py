@@ -100,7 +100,8 @@ def _explore(cells: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
     landings = _landings(cells, limit)
 
     def successors(codes: np.ndarray) -> np.ndarray:
-        row, column, *velocity = np.unravel_index(codes[:, None], shape)
+        # The axis is added afterwards, since some NumPy versions unravel a long column wrongly.
+        row, column, *velocity = np.array(np.unravel_index(codes, shape))[..., None]
         changes = np.array(list(_ACCELERATIONS.values())).T[:, None]
         down, right = np.clip(velocity + changes, 0, 2 * limit)
         return np.where(
