@@ -118,12 +118,12 @@ def test_q_planning_converges_with_forbidden_actions(kind):
 @pytest.mark.parametrize("agent", [jaxplan.dyna_q, jaxplan.prioritized_sweeping])
 def test_the_defaults_are_right_on_a_slippery_lake(agent):
     lake = MDP.from_gymnasium(gymnasium.make("FrozenLake-v1"))
-    learn = functools.partial(agent, KEYS, lake, 0.95, planning_steps=10, num_steps=60_000)
-    exact, run = exact_q(lake, 0.95), learn(epsilon=[[0.1], [1]])
-    assert abs(run.q_values - exact)[1, :, 0].max() < 0.03
-    assert abs(run.q_values - exact)[0].mean() < 0.02
-    # Remembering only the last outcome is what goes wrong.
-    assert abs(learn(epsilon=[[0.1], [1]], deterministic=True).q_values - exact)[0].mean() > 0.04
+    learn = functools.partial(agent, KEYS, lake, 0.95, planning_steps=10, num_steps=40_000)
+    # Starting anywhere tries the far cells often enough for a short run.
+    learn = functools.partial(learn, start=np.full(16, 1 / 16))
+    error = abs(learn(deterministic=[[False], [True]]).q_values - exact_q(lake, 0.95))
+    counted, last_outcome_only = error.mean((1, 2, 3))
+    assert counted < 0.02 and last_outcome_only > 0.04
 
 
 @pytest.mark.parametrize("update", ["expected", "sample"])

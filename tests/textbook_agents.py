@@ -12,18 +12,30 @@ import numpy as np
 from jaxplan.operators.bits import key_words, random_words
 
 
-class Dice:
-    """The random words that a key gives to each step."""
+def scramble(word):
+    for shift, factor in [(16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)]:
+        word = (word ^ word >> shift) * factor % 2**32
+    return word
 
-    def __init__(self, key, steps, draws):
-        counters = np.arange(steps)[:, None], np.arange(draws + 2)
-        self.words = np.stack(random_words(key_words(key), *counters), -1).tolist()
+
+def nth(word, index):
+    return scramble((word + index * 0x9E3779B9) % 2**32)
+
+
+class Dice:
+    """The random choices that a key gives to each step."""
+
+    def __init__(self, key, steps):
+        self.words = np.stack(random_words(key_words(key), np.arange(steps), 0), -1).tolist()
+
+    def derived(self, step, use):
+        return scramble(nth(self.words[step][0], use) ^ self.words[step][1])
 
     def among(self, step, choices):
-        return choices[self.words[step][0][0] % len(choices)]
+        return choices[self.words[step][0] * len(choices) >> 32]
 
     def outcome(self, step, outcomes):
-        uniform = self.words[step][0][1] / 2**32
+        uniform = self.words[step][1] / 2**32
         for probability, reward, successor in outcomes:
             uniform -= probability
             if uniform < 0:
@@ -31,12 +43,12 @@ class Dice:
         raise AssertionError("the probabilities do not sum to 1")
 
     def explores(self, step, epsilon):
-        return self.words[step][1][0] >> 8 < epsilon * 2**24
+        return self.derived(step, 0) >> 8 < epsilon * 2**24
 
     def pair(self, step, update, taken):
-        for_state, for_action = self.words[step][2 + update]
-        state = list(taken)[for_state % len(taken)]
-        return state, taken[state][for_action % len(taken[state])]
+        index, rest = divmod(nth(self.derived(step, 3), update) * len(taken), 2**32)
+        state = list(taken)[index]
+        return state, taken[state][rest * len(taken[state]) >> 32]
 
 
 class Table:
@@ -88,7 +100,7 @@ def walk(world, dice, steps, choose):
 
 def dyna(key, world, discount, steps, planning_steps, step_size, epsilon, bonus=None):
     dice, table, model = (
-        Dice(key, steps, planning_steps),
+        Dice(key, steps),
         Table(world[0], discount),
         Model(world[0]),
     )
@@ -114,7 +126,7 @@ def dyna(key, world, discount, steps, planning_steps, step_size, epsilon, bonus=
 def prioritized_sweeping(
     key, world, discount, steps, planning_steps, step_size, epsilon, threshold
 ):
-    dice, table, model = Dice(key, steps, 0), Table(world[0], discount), Model(world[0])
+    dice, table, model = Dice(key, steps), Table(world[0], discount), Model(world[0])
     queue = {}
 
     def consider(pair):
@@ -140,7 +152,7 @@ def prioritized_sweeping(
 
 def q_planning(key, world, discount, steps, step_size, update, order, epsilon):
     outcomes = world[0]
-    dice, table = Dice(key, steps, 0), Table(outcomes, discount)
+    dice, table = Dice(key, steps), Table(outcomes, discount)
     pairs = list(np.ndindex(table.q.shape))
 
     def in_order():
@@ -158,7 +170,7 @@ def q_planning(key, world, discount, steps, step_size, update, order, epsilon):
 
 
 def rtdp(key, world, discount, steps, first):
-    dice, table = Dice(key, steps, 0), Table(world[0], discount, first)
+    dice, table = Dice(key, steps), Table(world[0], discount, first)
 
     def back_up_and_choose(step, state):
         for action, target in enumerate([table.target(pair) for pair in world[0][state]]):

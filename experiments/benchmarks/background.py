@@ -14,18 +14,18 @@ import jaxplan
 from jaxplan import examples
 
 
-def agents(mdp: jaxplan.MDP, runs: int, steps: int) -> dict:
+def agents(mdp: jaxplan.MDP, steps: int) -> dict:
     """Each agent as a function of keys and a model, and its peer."""
     successors, terminal = np.asarray(mdp.next_states)[..., 0], np.asarray(mdp.terminal)
     moves, start = np.where(terminal[successors], -1, successors), int(mdp.initial.argmax())
 
     def pair(ours, theirs, *arguments, **options):
         ours = functools.partial(ours, discount=peers.DISCOUNT, **options)
-        return ours, functools.partial(theirs, moves, *arguments)
+        return ours, lambda lucks: theirs(lucks, moves, *arguments)
 
     def dyna(ours, theirs, planning_steps, setting=0.0, **options):
         options |= {"num_steps": steps, "planning_steps": planning_steps}
-        return pair(ours, theirs, start, runs, steps, planning_steps, setting, **options)
+        return pair(ours, theirs, start, steps, planning_steps, setting, **options)
 
     updates = 50 * steps
     planning = {"num_updates": updates, "step_size": peers.STEP_SIZE}
@@ -36,20 +36,22 @@ def agents(mdp: jaxplan.MDP, runs: int, steps: int) -> dict:
         "q_learning": dyna(jaxplan.dyna_q, peers.dyna, 0),
         "dyna_q_plus": dyna(jaxplan.dyna_q_plus, peers.dyna, 50, 1e-3, bonus=1e-3),
         "sweeping": dyna(jaxplan.prioritized_sweeping, peers.sweeping, 5, 1e-4, threshold=1e-4),
-        "q_planning": pair(
-            jaxplan.q_planning, peers.q_planning, live, start, runs, updates, **planning
-        ),
-        "rtdp": pair(jaxplan.rtdp, peers.rtdp, start, runs, steps, num_steps=steps),
+        "q_planning": pair(jaxplan.q_planning, peers.q_planning, live, start, updates, **planning),
+        "rtdp": pair(jaxplan.rtdp, peers.rtdp, start, steps, num_steps=steps),
     }
 
 
 def against_numba(names: list[str], runs: int, steps: int) -> None:
     keys, maze = jax.random.split(jax.random.key(0), runs), examples.gridworld()
-    for name, (agent, peer) in agents(maze, runs, steps).items():
+    for name, (agent, peer) in agents(maze, steps).items():
         if names and name not in names:
             continue
-        updates, theirs = peer()
-        rate, ratios = updates.sum() / best_time(peer), []
+        rates = []
+        for xorshift in (False, True):
+            call = functools.partial(peer, peers.seeds(runs, xorshift))
+            updates, theirs = call()
+            rates.append(updates.sum() / best_time(call) / 1e6)
+        print(f"{name}: Numba {rates[0]:.0f} M updates/s, or {rates[1]:.0f} M with xorshift")
         for label in ("float32", "float64", "jit"):
             with jax.enable_x64(label == "float64"):
                 function = jax.jit(agent) if label == "jit" else agent
@@ -60,9 +62,9 @@ def against_numba(names: list[str], runs: int, steps: int) -> None:
             ours = ours if run.cumulative_reward is None else run.cumulative_reward[:, -1]
             noise = np.sqrt((ours.var() + theirs.var()) / runs)
             assert abs(ours.mean() - theirs.mean()) < 5 * noise + 1e-4
-            ratio = run.num_updates.sum(dtype=float) / seconds / rate
-            ratios.append(f"{label} {ratio:.2f}x (first call {first:.1f} s)")
-        print(f"{name}: Numba {rate / 1e6:.0f} M updates/s; {', '.join(ratios)}", flush=True)
+            rate = run.num_updates.sum(dtype=float) / seconds / 1e6
+            ratios = f"{rate / rates[0]:.2f}x and {rate / rates[1]:.2f}x"
+            print(f"  {label}: {rate:.0f} M, {ratios}; first call {first:.1f} s", flush=True)
 
 
 def by_size() -> None:
@@ -93,7 +95,9 @@ def many_mazes() -> None:
         lambda: jaxplan.dyna_q(seeds, mazes, 0.95, planning_steps=5, num_episodes=50).check()
     )
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    print(f"1,000 mazes x 30 seeds x 50 episodes: {seconds:.1f} s; the process peaks at {peak:.2f} GB")
+    print(
+        f"1,000 mazes x 30 seeds x 50 episodes: {seconds:.1f} s; the process peaks at {peak:.2f} GB"
+    )
 
 
 if __name__ == "__main__":

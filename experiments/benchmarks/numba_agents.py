@@ -12,10 +12,22 @@ inline = numba.njit(inline="always", fastmath=True)
 threaded = numba.njit(parallel=True, fastmath=True)
 
 
+def seeds(runs, xorshift):
+    """A row for each run: the state of a xorshift generator, or nothing for Numba's own."""
+    return np.random.default_rng(0).integers(1, 2**63, (runs, int(xorshift)), np.uint64)
+
+
 @inline
-def below(count):
-    # Several times faster than randint.
-    return int(np.random.random() * count)
+def below(luck, count):
+    if len(luck) == 0:
+        # Several times as fast as randint.
+        return int(np.random.random() * count)
+    x = luck[0]
+    x ^= x << np.uint64(13)
+    x ^= x >> np.uint64(7)
+    x ^= x << np.uint64(17)
+    luck[0] = x
+    return np.int64(((x >> np.uint64(32)) * np.uint64(count)) >> np.uint64(32))
 
 
 @inline
@@ -32,13 +44,13 @@ def target(q, successor):
 
 
 @inline
-def choose(q, state, epsilon):
-    if np.random.random() < epsilon:
-        return below(q.shape[1])
+def choose(luck, q, state, epsilon):
+    if below(luck, 10**9) < epsilon * 1e9:
+        return below(luck, q.shape[1])
     top, ties = best(q, state), 0
     for action in range(q.shape[1]):
         ties += q[state, action] == top
-    left = below(ties)
+    left = below(luck, ties)
     for action in range(q.shape[1]):
         left -= q[state, action] == top
         if left < 0:
@@ -47,16 +59,17 @@ def choose(q, state, epsilon):
 
 
 @threaded
-def dyna(moves, start, runs, steps, planning_steps, bonus):
+def dyna(lucks, moves, start, steps, planning_steps, bonus):
     states, actions = moves.shape
-    earned = np.zeros(runs)
-    for run in numba.prange(runs):
+    earned = np.zeros(len(lucks))
+    for run in numba.prange(len(lucks)):
+        luck = lucks[run].copy()
         q, last = np.zeros((states, actions)), np.zeros((states, actions), np.int32)
         model, tried = np.zeros((states, actions), np.int32), np.zeros((states, actions), np.int32)
         visited, num_tried = np.zeros(states, np.int32), np.zeros(states, np.int32)
         state, num_visited = start, 0
         for step in range(1, steps + 1):
-            action = choose(q, state, EPSILON)
+            action = choose(luck, q, state, EPSILON)
             successor = moves[state, action]
             q[state, action] += STEP_SIZE * (target(q, successor) - q[state, action])
             if num_tried[state] == 0:
@@ -71,13 +84,13 @@ def dyna(moves, start, runs, steps, planning_steps, bonus):
                 num_tried[state] += 1
             model[state, action], last[state, action] = successor, step
             for _ in range(planning_steps):
-                s = visited[below(num_visited)]
-                a = tried[s, below(num_tried[s])]
+                s = visited[below(luck, num_visited)]
+                a = tried[s, below(luck, num_tried[s])]
                 extra = bonus * np.sqrt(step - last[s, a]) if bonus > 0 else 0.0
                 q[s, a] += STEP_SIZE * (target(q, model[s, a]) + extra - q[s, a])
             earned[run] += successor < 0
             state = start if successor < 0 else successor
-    return np.full(runs, steps * (planning_steps + 1)), earned
+    return np.full(len(lucks), steps * (planning_steps + 1)), earned
 
 
 @inline
@@ -111,16 +124,17 @@ def pop(heap, priorities, places, size):
 
 
 @threaded
-def sweeping(moves, start, runs, steps, planning_steps, threshold):
+def sweeping(lucks, moves, start, steps, planning_steps, threshold):
     states, actions = moves.shape
-    updates, earned = np.zeros(runs, np.int64), np.zeros(runs)
-    for run in numba.prange(runs):
+    updates, earned = np.zeros(len(lucks), np.int64), np.zeros(len(lucks))
+    for run in numba.prange(len(lucks)):
+        luck = lucks[run].copy()
         q, model = np.zeros((states, actions)), np.full((states, actions), -2, np.int32)
         heap, priorities = np.zeros(moves.size, np.int32), np.zeros(moves.size)
         places, links = np.full(moves.size, -1, np.int32), np.zeros(moves.size, np.int32)
         heads, state, size = np.full(states, -1, np.int32), start, 0
         for _ in range(steps):
-            action = choose(q, state, EPSILON)
+            action = choose(luck, q, state, EPSILON)
             successor, pair = moves[state, action], state * actions + action
             if model[state, action] == -2 and successor >= 0:
                 links[pair], heads[successor] = heads[successor], pair
@@ -147,29 +161,31 @@ def sweeping(moves, start, runs, steps, planning_steps, threshold):
 
 
 @threaded
-def q_planning(moves, live, start, runs, updates):
+def q_planning(lucks, moves, live, start, updates):
     """In place of the reward earned, it returns the start's value."""
-    found = np.zeros(runs)
-    for run in numba.prange(runs):
+    found = np.zeros(len(lucks))
+    for run in numba.prange(len(lucks)):
+        luck = lucks[run].copy()
         q = np.zeros(moves.shape)
         for _ in range(updates):
-            s, a = live[below(len(live))], below(moves.shape[1])
+            s, a = live[below(luck, len(live))], below(luck, moves.shape[1])
             q[s, a] += STEP_SIZE * (target(q, moves[s, a]) - q[s, a])
         found[run] = best(q, start)
-    return np.full(runs, updates), found
+    return np.full(len(lucks), updates), found
 
 
 @threaded
-def rtdp(moves, start, runs, steps):
-    earned = np.zeros(runs)
-    for run in numba.prange(runs):
+def rtdp(lucks, moves, start, steps):
+    earned = np.zeros(len(lucks))
+    for run in numba.prange(len(lucks)):
+        luck = lucks[run].copy()
         q, values, state = np.ones(moves.shape), np.ones(len(moves)), start
         for _ in range(steps):
             for action in range(moves.shape[1]):
                 successor = moves[state, action]
                 q[state, action] = 1.0 if successor < 0 else DISCOUNT * values[successor]
             values[state] = best(q, state)
-            successor = moves[state, choose(q, state, 0.0)]
+            successor = moves[state, choose(luck, q, state, 0.0)]
             earned[run] += successor < 0
             state = start if successor < 0 else successor
-    return np.full(runs, steps * moves.shape[1]), earned
+    return np.full(len(lucks), steps * moves.shape[1]), earned

@@ -199,7 +199,7 @@ def _learn(agent: Agent, step: Transition, ended: Array, valid: Array) -> Agent:
         valid &= interaction.is_sound(run, step.successor, step.reward, ended)
         valid &= get(run.values.q, step.state, step.action) > -np.inf
         step = step._replace(successor=jnp.where(ended, ENDED, step.successor))
-        run = agent._learner.learn(run, rules, step, valid)
+        run = agent._learner.learn(run, rules, rules.luck(run.steps), step, valid)
         return dataclasses.replace(
             agent,
             state=run.replace(steps=jnp.where(valid, run.steps + 1, -1)),

@@ -182,5 +182,5 @@ def _live(
         run,
         length,
         epsilon_greedy(rules),
-        lambda run, step, active: learner.learn(run, rules, step, active),
+        lambda run, *seen: learner.learn(run, rules, *seen),
     )

@@ -1,9 +1,10 @@
 """The loop in which an agent acts, sees what happens, and learns."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxplan.background.learned_model import ENDED, Transition
@@ -12,18 +13,20 @@ from jaxplan.background.rules import Luck, Rules
 from jaxplan.models.status import Status
 from jaxplan.operators.batching import Arrays
 from jaxplan.operators.block import add_exactly
-from jaxplan.operators.in_place import put, repeat, settled
+from jaxplan.operators.in_place import get, put, repeat, settled
 from jaxplan.operators.problem import NO_LIMIT
 from jaxplan.operators.sampling import Noise, draw
 from jaxplan.tasks.member import EPISODE_CAP, Member
 
 # A random walk on a grid needs a few steps for each pair to find a far corner.
 _CAP_PER_PAIR = 25
+# Random words are made for this many steps at a time, in vector registers.
+_BLOCK = 64
 
 # (run, state, luck, active) -> (run, action)
 Choose = Callable[[RunState, Array, Luck, Array], tuple[RunState, Array]]
-# (run, transition, active) -> run
-Learn = Callable[[RunState, Transition, Array], RunState]
+# (run, luck, transition, active) -> run
+Learn = Callable[[RunState, Luck, Transition, Array], RunState]
 
 
 class Length(NamedTuple):
@@ -62,13 +65,13 @@ def interact(
     limit = member.arrays.get("max_episode_steps", cap if in_episodes else NO_LIMIT)
     stop = rules["num_updates"] if count is None else count
 
-    def step(loop: _Loop, active: Array) -> _Loop:
-        run, luck = loop.run, rules.luck(loop.run.steps)
-        state = repeat(lambda at: at < 0, lambda *_: _start(member, rules, run), run.walk.position)
+    def step(loop: _Loop, luck: Luck, active: Array) -> _Loop:
+        run = loop.run
+        state = _position(rules, luck, run.walk.position)
         run, action = choose(run, state, luck, active)
         seen, sound = observe(member, run, luck.noise, state, action)
         sound &= rules.in_range(run.steps)
-        run = learn(run, seen, active & sound)
+        run = learn(run, luck, seen, active & sound)
 
         ended, steps = seen.successor == ENDED, run.walk.episode_steps + 1
         cut = ~ended & (steps >= limit)
@@ -95,7 +98,7 @@ def interact(
         return loop.sound & (loop.done < stop) & (loop.run.steps < NO_LIMIT)
 
     zero, valid = jnp.int32(0), jnp.asarray(member.arrays.get("valid", True))
-    end = repeat(going, step, _Loop(run, _curves(length, member), zero, zero, valid))
+    end = take_steps(rules, going, step, _Loop(run, _curves(length, member), zero, zero, valid))
     truncated = end.done < stop
     if in_episodes and "max_episode_steps" in member.arrays:
         truncated |= (end.cut == stop) & (end.cut > 0) & rules["can_end"]
@@ -103,6 +106,26 @@ def interact(
         truncated |= end.cut > 0
     status = jnp.where(truncated, int(Status.TRUNCATED), int(Status.CONVERGED))
     return end.run, end.curves | {"status": status_unless_unsound(end.sound, status)}
+
+
+def take_steps(
+    rules: Rules,
+    going: Callable[[Any], Array],
+    step: Callable[[Any, Luck, Array], Any],
+    loop: Any,
+) -> Any:
+    """Repeats `step(loop, luck, active)`. A loop's first item is a run, whose steps it counts."""
+
+    def take_a_block(loop: Any, _: Array) -> Any:
+        first = loop[0].steps
+        words = rules.luck(first + np.arange(_BLOCK, dtype=np.int32))
+
+        def one(loop: Any, active: Array) -> Any:
+            return step(loop, Luck(*(get(each, loop[0].steps - first) for each in words)), active)
+
+        return repeat(lambda loop: going(loop) & (loop[0].steps - first < _BLOCK), one, loop)
+
+    return repeat(going, take_a_block, loop)
 
 
 def observe(
@@ -126,11 +149,16 @@ def status_unless_unsound(sound: Array, status: Array | int) -> Array:
     return jnp.where(sound, status, int(Status.INVALID)).astype(jnp.int32)
 
 
-def _start(member: Member, rules: Rules, run: RunState) -> Array:
-    if "start_thresholds" not in member.arrays:
-        return rules["first_state"]
-    word = rules.planning_words(~run.steps, jnp.int32(-1))[0]
-    return draw(member.arrays["start_thresholds"], jnp.int32(0), word)
+def _position(rules: Rules, luck: Luck, position: Array) -> Array:
+    """`position`, or between episodes a start."""
+    if "start_thresholds" not in rules:
+        return jnp.where(position < 0, rules["first_state"], position)
+
+    def start(nowhere: Array, _: Array) -> Array:
+        # This is row 0. Were it a constant, XLA would move the search out, and run it every step.
+        return draw(rules["start_thresholds"], nowhere + 1, luck.for_starting)
+
+    return repeat(lambda position: position < 0, start, position)
 
 
 def _curves(length: Length, member: Member) -> Arrays:

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxplan.operators.in_place import Flag, get, put, repeat, settled
+from jaxplan.operators.bits import uniform_below
+from jaxplan.operators.in_place import Flag, count_to, divide, get, put, repeat, settled
 from jaxplan.operators.lanes import total
 
 # In place of a successor.
@@ -47,19 +48,18 @@ class LearnedModel:
         successors: `[S, A, M]`. Unused slots come last.
         counts: `[S, A, M]`.
         rewards: `[S, A, M]`.
-        visited: `[S]`, of which the first `num_visited` are the states acted in, in order.
-        num_visited: see `visited`.
-        tried: `[S, A]`, of which the first `num_tried` in a row are the actions taken, in order.
-        num_tried: `[S]`.
+        ranks: `[S]`, how many states were acted in before each one was, or -1.
+        num_visited: how many have been acted in.
+        tried: `[S, 1 + A]`, by rank: how many actions have been taken, and then their pairs,
+            numbered `state * A + action`.
     """
 
     successors: Array
     counts: Array
     rewards: Array
-    visited: Array
+    ranks: Array
     num_visited: Array
     tried: Array
-    num_tried: Array
 
     @classmethod
     def empty(cls, states: int, actions: int, slots: int, dtype: np.dtype) -> "LearnedModel":
@@ -69,10 +69,9 @@ class LearnedModel:
             jnp.full(shape, UNUSED, jnp.int32),
             jnp.zeros(shape, jnp.int32),
             jnp.zeros(shape, dtype),
-            jnp.zeros(states, jnp.int32),
+            jnp.full(states, -1, jnp.int32),
             jnp.int32(0),
-            jnp.zeros((states, actions), jnp.int32),
-            jnp.zeros(states, jnp.int32),
+            jnp.zeros((states, 1 + actions), jnp.int32),
         )
 
     @property
@@ -94,33 +93,47 @@ class LearnedModel:
             get(self.rewards, *pair, slot),
         )
         same = (before == step.successor) & (count > 1)
-        replace = ~same & (word % count.astype(jnp.uint32) == 0)
+        replace = ~same & (uniform_below(count, word)[0] == 0)
         mean = jnp.where(same, mean + (step.reward - mean) / count.astype(mean.dtype), mean)
         change = Change(slot, before, jnp.where(replace, step.successor, before))
-        place, change, counts, mean, new_pair = settled(
+        rank, change, counts, mean, new_pair = settled(
             (
-                get(self.num_tried, state),
+                get(self.ranks, state),
                 change,
                 counts + (jnp.arange(self.slots, dtype=jnp.int32) == slot),
                 jnp.where(replace, step.reward, mean),
                 active & (known[0] == UNUSED),
             )
         )
-        new_state = new_pair & (place == 0)
+
+        def add_to_lists(_: Array, lists: tuple, active: Array) -> tuple:
+            ranks, num_visited, tried = lists
+            own, actions = jnp.where(rank < 0, num_visited, rank), self.counts.shape[1]
+            row, columns = get(tried, own), np.arange(1 + actions, dtype=np.int32)
+            row = jnp.where(
+                columns == row[0] + 1, state * actions + step.action, row + (columns == 0)
+            )
+            own, row = settled((own, row))
+            return (
+                put(ranks, state, own, active),
+                num_visited + (rank < 0),
+                put(tried, own, row, active),
+            )
+
         return LearnedModel(
             put(self.successors, (*pair, change.slot), change.after, active),
             put(self.counts, pair, counts, active),
             put(self.rewards, (*pair, change.slot), mean, active),
-            put(self.visited, self.num_visited, state, new_state),
-            self.num_visited + new_state,
-            put(self.tried, (state, place), step.action, new_pair),
-            put(self.num_tried, state, place + 1, new_pair),
+            *count_to(
+                jnp.int32(new_pair), add_to_lists, (self.ranks, self.num_visited, self.tried)
+            ),
         ), change
 
-    def draw_pair(self, for_state: Array, for_action: Array) -> tuple[Array, Array]:
-        """A random visited state and a random action taken there, from two random words."""
-        state = get(self.visited, _below(self.num_visited, for_state))
-        return state, get(self.tried, state, _below(get(self.num_tried, state), for_action))
+    def draw_pair(self, word: Array) -> tuple[Array, Array]:
+        """A random visited state, and a random action taken there."""
+        rank, word = uniform_below(self.num_visited, word)
+        pair = get(self.tried, rank, 1 + uniform_below(get(self.tried, rank, 0), word)[0])
+        return divide(pair, self.counts.shape[1])
 
     def target(
         self,
@@ -143,7 +156,9 @@ class LearnedModel:
             return outcome(0)
         if word is not None:
             counts = get(self.counts, state, action)
-            return outcome(total((jnp.cumsum(counts) <= _below(total(counts), word)).astype(int)))
+            return outcome(
+                total((jnp.cumsum(counts) <= uniform_below(total(counts), word)[0]).astype(int))
+            )
 
         def used(loop: tuple) -> Array:
             return (loop[0] < self.slots) & (get(self.successors, state, action, loop[0]) != UNUSED)
@@ -156,7 +171,3 @@ class LearnedModel:
         zero = jnp.zeros((), self.rewards.dtype)
         _, seen, summed = repeat(used, add, (jnp.int32(0), zero, zero))
         return summed / seen
-
-
-def _below(count: Array, word: Array) -> Array:
-    return jax.lax.rem(word, count.astype(jnp.uint32)).astype(jnp.int32)

@@ -11,16 +11,15 @@ import numpy as np
 from jax import Array
 
 from jaxplan.background.learned_model import ENDED, LearnedModel, Transition
-from jaxplan.background.predecessors import divide, for_predecessors, no_links, relink
+from jaxplan.background.predecessors import for_predecessors, no_links, relink
 from jaxplan.background.priority_queue import Queue
 from jaxplan.background.records import RunState
-from jaxplan.background.rules import Rules
+from jaxplan.background.rules import Luck, Rules
 from jaxplan.background.values import Values
-from jaxplan.operators.in_place import Flag, count_to, get, put, repeat, settled
-from jaxplan.operators.lanes import on_cpu
+from jaxplan.operators.bits import nth_word
+from jaxplan.operators.in_place import Flag, count_to, divide, get, put, repeat, settled
 
-# Random words are made this many at a time, which fills a vector register.
-_BLOCK = 16
+_UNROLL_ON_ACCELERATORS = 8
 
 
 class Learner(NamedTuple):
@@ -45,18 +44,22 @@ class Learner(NamedTuple):
             run = run.replace(queue=Queue.empty(q.size, q.dtype), links=links)
         return run
 
-    def learn(self, run: RunState, rules: Rules, step: Transition, active: Flag) -> RunState:
+    def learn(
+        self, run: RunState, rules: Rules, luck: Luck, step: Transition, active: Flag
+    ) -> RunState:
         """`run` after learning from the real `step`, and planning."""
         if "threshold" in rules:
-            return _sweep_by_priority(run, rules, step, active)
-        return _dyna(run, rules, step, self.samples, active)
+            return _sweep_by_priority(run, rules, luck, step, active)
+        return _dyna(run, rules, luck, step, self.samples, active)
 
 
 def _worth(values: Values, rules: Rules) -> Callable[[Array], Array]:
     return lambda state: rules["discount"] * values.best(state)
 
 
-def _dyna(run: RunState, rules: Rules, step: Transition, samples: bool, active: Flag) -> RunState:
+def _dyna(
+    run: RunState, rules: Rules, luck: Luck, step: Transition, samples: bool, active: Flag
+) -> RunState:
     """One Q-learning update, one record, and then updates of random pairs from the model."""
     assert run.model is not None
     step_size = rules.at("step_size", run.steps)
@@ -69,31 +72,23 @@ def _dyna(run: RunState, rules: Rules, step: Transition, samples: bool, active: 
         action, first_try = settled((step.action, get(last_tried, step.state, step.action) == 0))
         last_tried = put(last_tried, (step.state, action), run.steps + 1, active)
         forget |= first_try
-    model, _ = model.record(step, forget, rules.luck(run.steps).spare, active)
+    model, _ = model.record(step, forget, luck.for_merging, active)
 
-    def plan(words: list[Array], values: Values, active: Array) -> Values:
-        state, action = model.draw_pair(*words[:2])
-        target = model.target(state, action, _worth(values, rules), *words[2:])
+    def draw(update: Array) -> tuple[Array, Array]:
+        return model.draw_pair(nth_word(luck.for_planning, update))
+
+    def plan(update: Array, carry: tuple, active: Array) -> tuple:
+        values, (state, action) = carry
+        word = nth_word(luck.for_planning, ~update) if samples else None
+        target = model.target(state, action, _worth(values, rules), word)
         if last_tried is not None:
             waited = run.steps + 1 - get(last_tried, state, action)
             target += rules["bonus"] * jnp.sqrt(waited.astype(target.dtype))
-        return values.update((state, action), target, step_size, active)
-
-    def plan_a_block(block: Array, values: Values, active: Array) -> Values:
-        updates = block * _BLOCK + np.arange(_BLOCK, dtype=np.int32)
-        words = [*rules.planning_words(run.steps, updates)]
-        if samples:
-            words.append(rules.planning_words(~run.steps, updates)[0])
-        return count_to(
-            jnp.where(active, jnp.minimum(wanted - block * _BLOCK, _BLOCK), 0),
-            lambda i, values, active: plan([get(each, i) for each in words], values, active),
-            values,
-            # An accelerator waits for the host at every turn of a loop.
-            unroll=1 if on_cpu() else _BLOCK,
-        )
+        # Drawing a turn ahead lets the processor overlap the draw with the update.
+        return values.update((state, action), target, step_size, active), draw(update + 1)
 
     wanted = jnp.where(active, rules["planning_steps"], 0)
-    values = count_to(-(-wanted // _BLOCK), plan_a_block, values)
+    values, _ = count_to(wanted, plan, (values, draw(jnp.int32(0))), _UNROLL_ON_ACCELERATORS)
     return run.replace(values=values, model=model, last_tried=last_tried)
 
 
@@ -107,16 +102,17 @@ def _assume_staying(
         allowed = get(values.q, state, action) > -np.inf
         return model.record(stay, True, jnp.uint32(0), active & allowed)[0]
 
-    first_visit = active & (get(model.num_tried, state) == 0)
+    first_visit = active & (get(model.ranks, state) < 0)
     return count_to(settled(first_visit * jnp.int32(values.q.shape[1])), assume, model)
 
 
-def _sweep_by_priority(run: RunState, rules: Rules, step: Transition, active: Flag) -> RunState:
+def _sweep_by_priority(
+    run: RunState, rules: Rules, luck: Luck, step: Transition, active: Flag
+) -> RunState:
     """One record, and then updates of the pairs whose values are furthest from their targets."""
     assert run.model is not None and run.queue is not None and run.links is not None
     step_size, actions = rules.at("step_size", run.steps), run.values.q.shape[1]
-    word = rules.luck(run.steps).spare
-    model, change = run.model.record(step, rules["deterministic"], word, active)
+    model, change = run.model.record(step, rules["deterministic"], luck.for_merging, active)
     links = relink(run.links, model, step, change, active)
 
     def enqueue(values: Values) -> Callable[[Array, Array, Queue, Flag], Queue]:

@@ -6,13 +6,11 @@ entry `S + slot * S * A + pair` follows that slot. So more slots only lengthen t
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxplan.background.learned_model import Change, LearnedModel, Transition
-from jaxplan.operators.in_place import Carry, Flag, get, put, repeat, settled
+from jaxplan.operators.in_place import Carry, Flag, divide, get, put, repeat, settled
 
 
 def no_links(states: int, actions: int, slots: int) -> Array:
@@ -63,8 +61,3 @@ def for_predecessors(
         return get(links, link), visit(source, action, carry, active & predicted)
 
     return repeat(lambda loop: active & (loop[0] >= 0), advance, (get(links, state), carry))[1]
-
-
-def divide(number: Array, divisor: int) -> tuple[Array, Array]:
-    """`divmod`, without its corrections for negative numbers."""
-    return jax.lax.div(number, np.int32(divisor)), jax.lax.rem(number, np.int32(divisor))

@@ -3,13 +3,11 @@
 from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxplan.background import interaction
 from jaxplan.background.learned_model import ENDED, Transition
-from jaxplan.background.predecessors import divide
 from jaxplan.background.records import Run, RunState
 from jaxplan.background.rules import Luck, Rules, Schedule
 from jaxplan.background.task import Background, add_initial_values
@@ -17,7 +15,8 @@ from jaxplan.models.mdp import MDP
 from jaxplan.models.simulator import Simulator
 from jaxplan.models.status import Status
 from jaxplan.operators.batching import Arrays
-from jaxplan.operators.in_place import Flag, get, repeat, settled
+from jaxplan.operators.bits import nth_word, uniform_below
+from jaxplan.operators.in_place import Flag, divide, get, repeat, settled
 from jaxplan.operators.lanes import total
 from jaxplan.operators.problem import NO_LIMIT, Problem
 from jaxplan.operators.sampling import Noise
@@ -91,9 +90,9 @@ def q_planning(
 def _plan(
     member: Member, rules: Rules, run: RunState, options: _Options
 ) -> tuple[RunState, Arrays]:
-    def learn(run: RunState, step: Transition, active: Flag) -> RunState:
+    def learn(run: RunState, luck: Luck, step: Transition, active: Flag) -> RunState:
         def worth(state: Array) -> Array:
-            return rules["discount"] * _state_value(member, rules, run, state, options.follows)
+            return rules["discount"] * _state_value(member, run, luck, state, options.follows)
 
         pair = (step.state, step.action)
         if options.expected:
@@ -128,13 +127,13 @@ def _plan(
     return run, {"status": interaction.status_unless_unsound(checked == size, results["status"])}
 
 
-def _state_value(member: Member, rules: Rules, run: RunState, state: Array, follows: bool) -> Array:
+def _state_value(member: Member, run: RunState, luck: Luck, state: Array, follows: bool) -> Array:
     if not follows:
         return run.values.best(state)
-    if "weights" in rules:
-        weights = get(rules["weights"], state)
+    if "weights" in member.arrays:
+        weights = get(member.arrays["weights"], state)
         return total(jnp.where(weights > 0, weights * get(run.values.q, state), 0))
-    action, allowed = member.act(Noise(*rules.planning_words(run.steps, state)), state)
+    action, allowed = member.act(Noise(nth_word(luck.for_planning, state), luck.for_merging), state)
     return jnp.where(allowed, get(run.values.q, state, action), jnp.nan)
 
 
@@ -148,19 +147,19 @@ def _visit_pairs(
         state, action = divide(pair, actions)
         return sampler.permits(state, action) & ~sampler.is_spent(state)
 
-    def visit(loop: tuple, active: Array) -> tuple:
+    def visit(loop: tuple, luck: Luck, active: Array) -> tuple:
         run, done, _ = loop
-        noise = Noise.at(rules["key"], run.steps, 0)
-        number = noise.for_action if options.order == "random" else run.steps.astype(jnp.uint32)
-        pair = (number % np.uint32(pairs)).astype(jnp.int32)
+        pair = divide(run.steps, pairs)[1]
+        if options.order == "random":
+            pair = uniform_below(pairs, luck.for_action)[0]
         state, action = divide(pair, actions)
         if options.expected:
             seen, sound = Transition(state, action, member.discount, state), jnp.asarray(True)
         else:
-            seen, sound = interaction.observe(member, run, noise, state, action)
+            seen, sound = interaction.observe(member, run, luck.noise, state, action)
         wanted = active & in_play(pair)
         sound = ~wanted | (sound & rules.in_range(run.values.total))
-        run = learn(run, seen, wanted & sound)
+        run = learn(run, luck, seen, wanted & sound)
         return run.replace(steps=run.steps + 1), done + wanted, sound
 
     first = repeat(
@@ -169,7 +168,8 @@ def _visit_pairs(
         jnp.int32(0),
     )
     stop = jnp.where(first < pairs, rules["num_updates"], 0)
-    run, done, sound = repeat(
+    run, done, sound = interaction.take_steps(
+        rules,
         lambda loop: loop[2] & (loop[1] < stop) & (loop[0].steps < NO_LIMIT),
         visit,
         (run, jnp.int32(0), jnp.asarray(member.arrays.get("valid", True))),

@@ -7,14 +7,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxplan.background.interaction import Length, interact
-from jaxplan.background.predecessors import divide
 from jaxplan.background.records import Run, RunState
 from jaxplan.background.rules import Luck, Rules
 from jaxplan.background.task import Background, add_initial_values
 from jaxplan.models.checks import as_numbers, replace_bad
 from jaxplan.models.mdp import MDP
 from jaxplan.operators.batching import Arrays
-from jaxplan.operators.in_place import count_to, settled
+from jaxplan.operators.in_place import count_to, divide, settled
 from jaxplan.tasks.member import Member
 
 

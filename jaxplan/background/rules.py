@@ -5,29 +5,47 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jaxplan.operators.bits import random_words
+from jaxplan.operators.bits import nth_word, random_words, scramble
 from jaxplan.operators.sampling import Noise
 
 Schedule = Callable[[Array], Any]
 
-_DRAWS_OF_A_REAL_STEP = 2
-
 
 class Luck(NamedTuple):
-    """The random words of one real step.
+    """The random words of one real step: a pure function of the key and the step's number."""
 
-    Attributes:
-        noise: for the choice among actions, and the outcome.
-        for_exploring: whether to explore.
-        spare: for a learned model that is out of slots.
-    """
+    for_action: Array
+    for_outcome: Array
 
-    noise: Noise
-    for_exploring: Array
-    spare: Array
+    @property
+    def noise(self) -> Noise:
+        """For the choice among actions, and for the world."""
+        return Noise(*self)
+
+    def _derived(self, use: int) -> Array:
+        return scramble(nth_word(self.for_action, use) ^ self.for_outcome)
+
+    @property
+    def for_exploring(self) -> Array:
+        """Whether to explore."""
+        return self._derived(0)
+
+    @property
+    def for_starting(self) -> Array:
+        """Where an episode starts."""
+        return self._derived(1)
+
+    @property
+    def for_merging(self) -> Array:
+        """What a learned model that is out of slots keeps."""
+        return self._derived(2)
+
+    @property
+    def for_planning(self) -> Array:
+        """The seed of the planning that follows."""
+        return self._derived(3)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,14 +75,8 @@ class Rules:
         return sound
 
     def luck(self, step: Array) -> Luck:
-        """The words of a real step: a pure function of the key and its number."""
-        draws = np.arange(_DRAWS_OF_A_REAL_STEP, dtype=np.uint32)
-        first, second = random_words(self["key"], step, draws)
-        return Luck(Noise(first[0], second[0]), first[1], second[1])
-
-    def planning_words(self, step: Array, updates: Array) -> tuple[Array, Array]:
-        """Two words for each of the planning `updates` that follow a real step."""
-        return random_words(self["key"], step, updates + _DRAWS_OF_A_REAL_STEP)
+        """The words of a step, or of each of several."""
+        return Luck(*random_words(self["key"], step, 0))
 
     def explores(self, step: Array, luck: Luck) -> Array:
         """True with probability epsilon."""

@@ -214,7 +214,7 @@ def _with_slots(run: RunState, slots: int) -> RunState:
         widths = [(0, 0)] * (array.ndim - 1) + [(0, size - array.shape[-1])]
         return jnp.pad(array, widths, constant_values=fill)
 
-    links = len(no_links(*model.tried.shape[-2:], slots))
+    links = len(no_links(*model.counts.shape[-3:-1], slots))
     model = dataclasses.replace(
         model,
         successors=widen(model.successors, slots, UNUSED),

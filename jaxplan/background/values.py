@@ -1,6 +1,7 @@
 """The table of action values, and the one update that every background planner makes to it."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxplan.operators.in_place import Flag, count_to, get, put
-from jaxplan.operators.lanes import largest, total
+from jaxplan.operators.lanes import LONGEST_UNROLLED, largest, rows, total
 from jaxplan.operators.sampling import draw_among
 
 _MOST_UPDATES = np.iinfo(np.int32).max
@@ -56,7 +57,7 @@ class Values:
         number = total(made) if made.ndim else made
         return Values(
             q,
-            put(self.highest, where[0], largest(row), True),
+            put(self.highest, where[0], _highest(row), True),
             put(self.counts, where, get(self.counts, *where) + made, True),
             jnp.minimum(self.total, _MOST_UPDATES - number) + number,
         )
@@ -65,3 +66,10 @@ class Values:
         """Any allowed action if `explore`, else a best one, drawn with the random `word`."""
         scores = get(self.q, state)
         return draw_among((scores > -np.inf) & (explore | (scores == self.best(state))), word)
+
+
+def _highest(row: Array) -> Array:
+    """`largest`, in a quarter of the instructions, since there is no NaN to pass on."""
+    if len(row) > LONGEST_UNROLLED:
+        return largest(row)
+    return functools.reduce(lambda a, b: jnp.where(a > b, a, b), rows(row))

@@ -32,3 +32,24 @@ def random_words(words: Array, first: ArrayLike, second: ArrayLike) -> tuple[Arr
             y = ((y << bits) | (y >> (32 - bits))) ^ x
         x, y = x + schedule[group % 3], y + schedule[(group + 1) % 3] + np.uint32(group)
     return x, y
+
+
+def uniform_below(count: ArrayLike, word: Array) -> tuple[Array, Array]:
+    """An int32 below `count`, and what is left of the random `word` for a further small draw."""
+    count = jnp.asarray(count).astype(jnp.uint32)
+    return jax.lax.mulhi(word, count).astype(jnp.int32), word * count
+
+
+def scramble(word: Array) -> Array:
+    """The last stage of MurmurHash3: one to one, with each bit depending on all."""
+    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
+    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
+    return word ^ (word >> 16)
+
+
+def nth_word(word: Array, index: ArrayLike) -> Array:
+    """One of a short stream of words that a random `word` seeds, in the manner of SplitMix.
+
+    It costs an eighth of `random_words`, for loops whose steps cost little more.
+    """
+    return scramble(word + jnp.asarray(index).astype(jnp.uint32) * np.uint32(0x9E3779B9))

@@ -23,7 +23,7 @@ Flag = Array | bool
 
 
 def get(table: Array, *index: Any) -> Array:
-    """`table[index]`, for leading indices. One that is out of range reads the nearest entry."""
+    """`table[index]`, for leading indices. One that is out of range reads the last entry."""
     rest = table.shape[len(index) :]
     sizes = (1,) * len(index) + rest
     found = jax.lax.dynamic_slice(table, _corner(table, index), sizes, allow_negative_indices=False)
@@ -43,14 +43,20 @@ def put(table: Array, index: Any, value: Any, when: Flag) -> Array:
 
 
 def _corner(table: Array, index: tuple) -> list[Array]:
-    return [jnp.asarray(i, jnp.int32) for i in (*index, *[0] * (table.ndim - len(index)))]
+    # Unsigned indices are clamped on one side only. Under vmap, XLA's own clamps would send a huge
+    # one to different ends in a read and a write.
+    given = [
+        jnp.minimum(jnp.asarray(i).astype(jnp.uint32), np.uint32(size - 1))
+        for i, size in zip(index, table.shape, strict=False)
+    ]
+    return given + [jnp.uint32(0)] * (table.ndim - len(index))
 
 
 def settled(values: Carry) -> Carry:
     """`values`, computed in full before anything that uses one of them.
 
-    The first must be an int32 that is not a constant. XLA's CPU compiler drops `optimization_barrier`
-    too early, but cannot see through this loop, which never runs.
+    The first must be an int32 that is not a constant. XLA's CPU compiler drops
+    `optimization_barrier` too early, but cannot see through this loop, which never runs.
     """
     if not on_cpu():
         return jax.lax.optimization_barrier(values)
@@ -69,11 +75,12 @@ def repeat(
 ) -> Carry:
     """A while loop. `body(carry, active)` must change arrays only by `put` under `active`.
 
-    Scalars in the carry need no such care.
+    Scalars in the carry need no such care. An accelerator, which waits for the host at every test
+    of the condition, takes `unroll` turns between them.
     """
 
     def advance(carry: Carry) -> Carry:
-        for turn in range(unroll):
+        for turn in range(1 if on_cpu() else unroll):
             active = going(carry) if turn else _unless_alone(going(carry))
             carry = _scalars_where(active, body(carry, active), carry)
         return carry
@@ -113,3 +120,9 @@ def _unless_alone(flag: Array) -> Array:
 
 
 _unless_alone.def_vmap(lambda _, __, flag: (flag, True))
+
+
+def divide(number: Array, divisor: int) -> tuple[Array, Array]:
+    """`divmod` of an int32 that is not negative, which needs no corrections."""
+    quotient = (number.astype(jnp.uint32) // np.uint32(divisor)).astype(jnp.int32)
+    return quotient, number - quotient * divisor

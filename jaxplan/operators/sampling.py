@@ -6,6 +6,7 @@ like outcomes under different actions.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -15,7 +16,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxplan.operators.bits import random_words
+from jaxplan.operators.bits import random_words, uniform_below
+from jaxplan.operators.lanes import LONGEST_UNROLLED, rows
 
 _WHOLE = 2**31
 
@@ -78,8 +80,12 @@ def entry(table: Array, index: Array) -> Array:
 
 def draw_among(mask: Array, word: Array) -> Array:
     """One of the places where `mask` `[A]` holds, each as likely. 0 if there is none."""
-    ranks = jnp.cumsum(mask, dtype=jnp.uint32)
-    return jnp.argmax(ranks > word % jnp.maximum(ranks[-1], 1)).astype(jnp.int32)
+    if len(mask) > LONGEST_UNROLLED:
+        ranks = jnp.cumsum(mask, dtype=jnp.int32)
+        return jnp.argmax(ranks > uniform_below(ranks[-1], word)[0]).astype(jnp.int32)
+    *earlier, count = itertools.accumulate(rows(mask.astype(jnp.int32)))
+    chosen = uniform_below(count, word)[0]
+    return jnp.where(count > 0, sum(rank <= chosen for rank in earlier), 0).astype(jnp.int32)
 
 
 def draw_best(scores: Array, allowed: Array, word: Array) -> Array:

@@ -27,7 +27,7 @@ _REDUCTIONS = """argmax argmin cummax cummin cumprod cumsum reduce reduce_and re
 _PLAIN = """abs add and atan2 bitcast_convert_type broadcast_in_dim cbrt ceil clamp clz concatenate
     cond convert_element_type copy cos custom_jvp_call custom_vmap_call div dynamic_slice
     dynamic_update_slice eq erf erf_inv exp expm1 floor gather ge gt integer_pow iota is_finite jit
-    le log log1p logistic lt max min mul ne neg nextafter not or pad population_count pow
+    le log log1p logistic lt max min mul mulhi ne neg nextafter not or pad population_count pow
     random_bits random_fold_in random_split random_unwrap random_wrap rem reshape rev round rsqrt
     scan select_n shift_left shift_right_arithmetic shift_right_logical sign sin slice split sqrt
     square squeeze stack stop_gradient sub tanh transpose unstack while xor""".split()  # noqa: SIM905
