@@ -36,11 +36,11 @@ def figures(folder: str, budgets: list[int], runs: int) -> Iterator[Figure]:
     keys = iter(jax.random.split(jax.random.key(0), 2 * len(budgets)))
     for name in ("independent", "paired"):
         shares = np.array([share_worse(next(keys), n, runs, name == "paired") for n in budgets])
-        rate, error = rates[name], errors[name] = shares.mean(1), shares.std(1) / np.sqrt(runs)
-        axes.semilogx(budgets, rate, "o-", label=name)
-        axes.fill_between(budgets, rate - 2 * error, rate + 2 * error, alpha=0.2)
-    axes.set(xlabel="rollouts for each action", ylabel="share of steps that lower a value")
-    axes.legend()
+        rates[name], errors[name] = shares.mean(1), shares.std(1) / np.sqrt(runs)
+        jaxplan.plot.learning_curves({name: shares.T}, x=budgets, marker="o", ax=axes)
+    axes.set(
+        xlabel="rollouts for each action", ylabel="share of steps that lower a value", xscale="log"
+    )
     save_plot(plot, folder, "noisy_improvement")
     rows = [[str(n), *(f"{r[i]:.3f}" for r in rates.values())] for i, n in enumerate(budgets)]
     print_table([["rollouts", *rates], *rows])

@@ -8,6 +8,7 @@ With the optimal policy for its rollouts, the planner's only error is sampling n
 """
 
 import functools
+import operator
 import pathlib
 from collections.abc import Callable, Iterator
 
@@ -67,26 +68,26 @@ def figures(output: str = pathlib.Path("figures"), quick: bool = False) -> Itera
     policies = np.stack([np.full_like(optimal, 1 / mdp.num_actions), optimal])
     score = functools.partial(jaxplan.planner_error_rate, jax.random.key(0), num_trials=trials)
 
-    # Each curve is the rate and the ends of its interval, [3, budgets].
+    # Each curve is an `ErrorRate` with an axis of budgets.
     curves = {}
     for name, choose in planners(mdp, policies).items():
         found = [score(functools.partial(choose, budget), truth) for budget in budgets]
-        rates = np.array([(each.rate, each.low, each.high) for each in found]).T
-        for policy, curve in zip(("uniform", "optimal"), rates, strict=False):
-            curves[f"{name} ({policy} policy)"] = curve
+        rates = jax.tree.map(lambda *each: np.stack(each, -1), *found)
+        for index, policy in enumerate(("uniform", "optimal")[: len(rates.rate)]):
+            curves[f"{name} ({policy} policy)"] = jax.tree.map(operator.itemgetter(index), rates)
     # Heuristic search draws nothing, so at each depth it is always right or always wrong.
     actions = jaxplan.heuristic_search(mdp, START, DISCOUNT, depth=DEPTHS).action
     by_depth = (truth[actions] < truth.max()).astype(float)
 
-    rows = [[name, *(f"{rate:.3f}" for rate in curve[0])] for name, curve in curves.items()]
+    rows = [[name, *(f"{rate:.3f}" for rate in curve.rate)] for name, curve in curves.items()]
     print_table([["episodes", *map(str, budgets)], *rows])
     plot(output, budgets, curves, by_depth, trials)
     yield Figure("heuristic search is wrong at depths 2 and 8", by_depth[[1, -1]], (1, 0))
-    for name, (_, low, high) in curves.items():
+    for name, curve in curves.items():
         if name.startswith("rollouts") and "uniform" in name:
-            yield Figure(f"{name} ends up mostly wrong", low[-1] > 0.5, True)
+            yield Figure(f"{name} ends up mostly wrong", curve.low[-1] > 0.5, True)
         else:
-            yield Figure(f"{name} ends up mostly right", high[-1] < 0.5, True)
+            yield Figure(f"{name} ends up mostly right", curve.high[-1] < 0.5, True)
 
 
 def plot(output: str, budgets: list[int], curves: dict, by_depth: np.ndarray, trials: int) -> None:
@@ -95,9 +96,11 @@ def plot(output: str, budgets: list[int], curves: dict, by_depth: np.ndarray, tr
     exact, sampled = picture.subplots(1, 2, sharey=True, width_ratios=[1, 2])
     exact.plot(DEPTHS, by_depth, "o-", color="black", drawstyle="steps-mid")
     exact.set(title="Heuristic search, leaves worth 0", xlabel="depth", ylabel="wrong-action rate")
-    for name, (rate, low, high) in curves.items():
-        (line,) = sampled.plot(budgets, rate, "o--" if "optimal" in name else "o-", label=name)
-        sampled.fill_between(budgets, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+    for name, curve in curves.items():
+        dashes = "--" if "optimal" in name else "-"
+        jaxplan.plot.learning_curves(
+            curve, x=budgets, ax=sampled, label=name, marker="o", linestyle=dashes
+        )
     title = f"Sampling planners: 95% intervals from {trials} trials"
     sampled.set(title=title, xlabel="simulated episodes", xscale="log")
     sampled.set_xticks(budgets, map(str, budgets))

@@ -53,16 +53,17 @@ def plot(
     # A figure made without pyplot is drawn by Agg, and needs no display.
     figure = matplotlib.figure.Figure(figsize=(7, 4.8), layout="constrained")
     axes = figure.subplots()
-    mesh = axes.pcolormesh(
-        rollouts, gaps, rates, vmin=0, vmax=0.6, cmap="Oranges", shading="gouraud"
+    jaxplan.plot.error_rate_map(
+        rates.T,
+        x=rollouts,
+        y=gaps,
+        levels=[0.001, 0.2, 0.4],
+        label="chance of choosing the worse candidate",
+        ax=axes,
     )
-    figure.colorbar(mesh, label="chance of choosing the worse candidate").ax.set_ylim(0, 0.5)
-    lines = axes.contour(rollouts, gaps, rates, [0.001, 0.2, 0.4], colors="0.2", linewidths=0.6)
-    axes.clabel(lines, fmt="%g")
     axes.plot(needed, gaps, "k", label=f"rollouts needed for {TARGET}")
     gap = np.full(len(ROLLOUTS), np.ptp(CHANCES))
     axes.plot(ROLLOUTS, gap, "wo", markeredgecolor="k", label="0.70 against 0.75")
-    axes.set(xscale="log", yscale="log", xlim=rollouts[[0, -1]], ylim=gaps[[0, -1]])
     axes.set(xlabel="rollouts for each candidate", ylabel="gap in success probability")
     axes.set_title(
         f"Exact error rate, when the worse candidate succeeds {CHANCES[0]:.0%} of the time"
