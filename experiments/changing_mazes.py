@@ -32,7 +32,10 @@ def rewards(agent, keys: jax.Array, maps: tuple, steps: tuple, **options) -> np.
 
 
 def figures(folder: str, runs: int) -> Iterator[Figure]:
-    keys, rows = jax.random.split(jax.random.key(0), runs), [["maze", "agent", "total", "the book's"]]
+    keys, rows = (
+        jax.random.split(jax.random.key(0), runs),
+        [["maze", "agent", "total", "the book's"]],
+    )
     for name, (maps, steps, plans, bonus, published) in MAZES.items():
         plain = rewards(jaxplan.dyna_q, keys, maps, steps, planning_steps=plans)
         plus = rewards(jaxplan.dyna_q_plus, keys, maps, steps, planning_steps=plans, bonus=bonus)
@@ -55,7 +58,9 @@ def figures(folder: str, runs: int) -> Iterator[Figure]:
         else:
             # The old way takes 16 steps, so more than 32 goals in 500 steps need the shortcut.
             shares = [(late > 32).mean() for late in (late_plain, late_plus)]
-            label = f"shortcut: only Dyna-Q+ takes it, in {shares[1]:.0%} of runs to {shares[0]:.0%}"
+            label = (
+                f"shortcut: only Dyna-Q+ takes it, in {shares[1]:.0%} of runs to {shares[0]:.0%}"
+            )
             yield Figure(label, shares[0] < 0.1 and shares[1] > 0.9, True)
     print_table(rows)
 

@@ -28,7 +28,9 @@ def figures(folder: str, runs: int) -> Iterator[Figure]:
 
     first = lengths[0][:, 0]
     near = abs(first.mean() - 868.7) < 4 * first.std() / np.sqrt(runs)
-    yield Figure(f"the first episode, {first.mean():.0f} steps, is a random walk of 868.7", near, True)
+    yield Figure(
+        f"the first episode, {first.mean():.0f} steps, is a random walk of 868.7", near, True
+    )
     for n, published in PUBLISHED.items():
         episode = 1 + np.argmax(lengths[n].mean(0) < 28)
         label = f"n = {n}: near-optimal in episode {episode}, within a third of {published}"

@@ -20,7 +20,9 @@ def averaging(updates: jax.Array) -> jax.Array:
 
 def figures(folder: str, branchings: list[int], tasks: int) -> Iterator[Figure]:
     rng, squares, shares = np.random.default_rng(0), {}, {}
-    for b, keys in zip(branchings, jax.random.split(jax.random.key(0), (len(branchings), tasks, 1)), strict=True):
+    for b, keys in zip(
+        branchings, jax.random.split(jax.random.key(0), (len(branchings), tasks, 1)), strict=True
+    ):
         # Each outcome pays its successor's value and ends.
         values, row = rng.normal(size=(tasks, 1, 1, 1, b)), np.ones((1, 1, b))
         mdp = jaxplan.MDP.from_sparse(0 * row, row / b, done=row, transition_rewards=values)
@@ -31,11 +33,19 @@ def figures(folder: str, branchings: list[int], tasks: int) -> Iterator[Figure]:
         squares[f"b = {b}"], shares[f"b = {b}"] = errors, updates / b
 
         off = abs(errors.mean(0) - (b - 1) / (b * updates)) / errors.std(0) * np.sqrt(tasks)
-        yield Figure(f"b = {b}: errors within 4 standard errors of the formula", off.max() < 4, True)
-        yield Figure(f"b = {b}: error after one expected update", abs(expected.q_values - truth).max(), 0, 9)
+        yield Figure(
+            f"b = {b}: errors within 4 standard errors of the formula", off.max() < 4, True
+        )
+        yield Figure(
+            f"b = {b}: error after one expected update", abs(expected.q_values - truth).max(), 0, 9
+        )
     axes = plot.learning_curves(squares, x=shares)
     axes.axvline(1, color="grey", linestyle=":")
-    axes.set(xlabel="sample updates / b (an expected update is done at 1)", ylabel="mean squared error", yscale="log")
+    axes.set(
+        xlabel="sample updates / b (an expected update is done at 1)",
+        ylabel="mean squared error",
+        yscale="log",
+    )
     save_plot(axes.figure, folder, "sample_updates")
 
 

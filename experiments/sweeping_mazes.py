@@ -56,7 +56,9 @@ def figures(folder: str, doublings: int, runs: int) -> Iterator[Figure]:
     ]
     print_table([["cells", *AGENTS, "saving", "runs unfinished"], *rows])
     yield Figure("sweeping saves updates at every size", (dyna > sweeping).all(), True)
-    yield Figure("it saves 5 times or more at the median size", np.median(dyna / sweeping) >= 5, True)
+    yield Figure(
+        "it saves 5 times or more at the median size", np.median(dyna / sweeping) >= 5, True
+    )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Batched, certified planning for finite Markov decision processes."""
 
-from jaxplan import examples
+from jaxplan import examples, plot
 from jaxplan.background.agent import Agent
 from jaxplan.background.dyna import dyna_q, dyna_q_plus, prioritized_sweeping
 from jaxplan.background.q_planning import q_planning
@@ -64,6 +64,7 @@ __all__ = [
     "modified_policy_iteration",
     "normal_error_rate",
     "planner_error_rate",
+    "plot",
     "policy_iteration",
     "prioritized_sweeping",
     "q_planning",

@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array
 
 from jaxplan.models.checks import describe_member
+from jaxplan.models.summary import summarise
 
 _MEMBERS_NAMED = 5
 
@@ -48,6 +49,13 @@ class Checked:
     """What every result record can do with its `status`."""
 
     status: Array
+
+    def __init_subclass__(cls) -> None:
+        # `dataclass` writes its own `__repr__` into any class that merely inherits one.
+        cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
+
+    def __repr__(self) -> str:
+        return summarise(self, Status)
 
     @property
     def converged(self) -> Array:
