@@ -1,0 +1,154 @@
+"""The compiled program that computes one chunk on each of this process's devices."""
+
+import collections
+import functools
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+
+from jaxplan.host.sweeps.fingerprint import calls_back, equations
+from jaxplan.host.sweeps.grid import Box, Grid, box_shape
+from jaxplan.host.sweeps.member import TracedMember
+from jaxplan.models.numerics import working_dtype
+
+_CHUNKS = "chunks"
+_MOST_KEPT = 16
+
+
+class _Compiled(NamedTuple):
+    """`alone` says that no two chunks may run at once from threads."""
+
+    executable: Any
+    devices: list[Any]
+    memory: int
+    alone: bool
+
+
+# The latest programs, by fingerprint, so that a second sweep of a function does not compile.
+_kept: collections.OrderedDict[Any, _Compiled] = collections.OrderedDict()
+_keeping = threading.Lock()
+
+
+class Program:
+    """Computes chunks of one shape.
+
+    Attributes:
+        width: the chunks in one call, which is the number of devices used.
+        memory: the bytes that a call needs on each device, besides its arguments.
+        alone: whether calls must be made one at a time.
+    """
+
+    def __init__(
+        self,
+        member: TracedMember,
+        digest: str,
+        grid: Grid,
+        chunk_shape: tuple[int, ...],
+        devices: list[Any],
+    ) -> None:
+        self.chunk_shape = chunk_shape
+        self._member, self._grid = member, grid
+        self._x64 = working_dtype() == np.float64
+        identity = digest, chunk_shape, tuple(devices)
+        with _keeping:
+            compiled = _kept.pop(identity, None)
+        compiled = compiled or self._compile(devices)
+        # The fingerprint cannot see all that a callback does.
+        if not compiled.alone or not any(map(calls_back, equations(member.program.jaxpr))):
+            with _keeping:
+                _kept[identity] = compiled
+                if len(_kept) > _MOST_KEPT:
+                    _kept.popitem(last=False)
+        self._executable, devices, self.memory, self.alone = compiled
+        self.width = len(devices)
+        self._shared = jax.device_put((member.program.consts, member.key), _shardings(devices)[0])
+
+    def __call__(self, boxes: Sequence[Box]) -> list[dict[str, np.ndarray]]:
+        """The results in each of at most `width` boxes. Any thread may call this."""
+        with jax.enable_x64(self._x64):
+            outputs = self._executable(self._shared, self._inputs(boxes, self.width))
+        arrays = dict(zip(self._member.variables, map(np.asarray, outputs), strict=True))
+        return [
+            {name: array[row, *map(slice, box_shape(box))] for name, array in arrays.items()}
+            for row, box in enumerate(boxes)
+        ]
+
+    def _inputs(self, boxes: Sequence[Box], width: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The values and indices `[width, length]` on each axis, padded by repeating the last."""
+        boxes = [*boxes, *[boxes[-1]] * (width - len(boxes))]
+        inputs = []
+        for axis, values in enumerate(self._grid.values.values()):
+            starts = np.array([[box[axis].start] for box in boxes])
+            indices = np.minimum(starts + np.arange(self.chunk_shape[axis]), len(values) - 1)
+            inputs.append((values[indices], indices.astype(np.uint32)))
+        return inputs
+
+    def _compile(self, devices: list[Any]) -> _Compiled:
+        function: Callable = functools.partial(_chunk, self._member.program.jaxpr)
+        whole, split = _shardings(devices)
+        if len(devices) > 1:
+            # Members are independent, so the devices never communicate.
+            function = jax.shard_map(
+                function,
+                mesh=split.mesh,
+                in_specs=(whole.spec, split.spec),
+                out_specs=split.spec,
+                check_vma=False,
+            )
+        shared = jax.device_put((self._member.program.consts, self._member.key), whole)
+        inputs = self._inputs([self._grid.chunk(self.chunk_shape, 0)], len(devices))
+        traced = jax.jit(function, in_shardings=(whole, split)).trace(shared, inputs)
+        operations = list(equations(traced.jaxpr.jaxpr))
+        deadlocks = devices[0].platform == "cpu" and any(map(_is_batched_lapack, operations))
+        if deadlocks and len(devices) > 1:
+            return self._compile(devices[:1])
+        executable = traced.lower().compile()
+        sizes: Any = executable.memory_analysis()
+        memory = sizes.temp_size_in_bytes + sizes.output_size_in_bytes if sizes else 0
+        return _Compiled(executable, devices, memory, deadlocks or any(map(calls_back, operations)))
+
+
+def _chunk(jaxpr: Any, shared: Any, inputs: list[tuple[Array, Array]]) -> list[Array]:
+    """The results `[1, *chunk_shape, ...]` on one device.
+
+    Each axis has its own `vmap`, so that whatever it does not touch is computed once. Closed-over
+    arrays come in as arguments, since the compiler is slow on large constants.
+    """
+    constants, sweep_key = shared
+
+    def over_axes(values: list[Array], key: Array | None) -> list[Array]:
+        if len(values) == len(inputs):
+            return jax.core.eval_jaxpr(jaxpr, constants, *values, *([] if key is None else [key]))
+
+        def at(value: Array, index: Array) -> list[Array]:
+            own_key = None if key is None else jax.random.fold_in(key, index)
+            return over_axes([*values, value], own_key)
+
+        axis, indices = (array[0] for array in inputs[len(values)])
+        if len(axis) == 1:
+            # Every `vmap` traces the planners again.
+            return [array[None] for array in at(axis[0], indices[0])]
+        return jax.vmap(at)(axis, indices)
+
+    return [array[None] for array in over_axes([], sweep_key)]
+
+
+def _shardings(devices: list[Any]) -> tuple[Any, Any]:
+    """For arrays that every device has whole, and for those with a row for each device."""
+    if len(devices) == 1:
+        return SingleDeviceSharding(devices[0]), SingleDeviceSharding(devices[0])
+    mesh = Mesh(np.array(devices), (_CHUNKS,))
+    return NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec(_CHUNKS))
+
+
+def _is_batched_lapack(equation: Any) -> bool:
+    """Two such calls at once can each wait for threads that the other holds."""
+    name = equation.primitive.name
+    lapack = name in ("geqrf", "geqp3") or hasattr(jax.lax.linalg, f"{name}_p")
+    return lapack and any(math.prod(atom.aval.shape[:-2]) > 1 for atom in equation.invars)
