@@ -86,9 +86,8 @@ def join(description: Any, arrays: Mapping[str, np.ndarray]) -> Any:
         return _record(name, module, fields)
     fields = {field: join(item, arrays) for field, item in description["named tuple"].items()}
     kind = _defined_in(module, name)
-    if not (_is_named_tuple(kind) and kind._fields == tuple(fields)):
-        kind = collections.namedtuple(name, fields)  # type: ignore[misc]
-    return tuple.__new__(kind, fields.values())
+    known = _is_named_tuple(kind) and kind._fields == tuple(fields)
+    return tuple.__new__(kind if known else collections.namedtuple(name, fields), fields.values())
 
 
 def _store(array: Any, place: Place, arrays: dict[str, tuple[Place, np.ndarray]]) -> dict:
@@ -115,7 +114,7 @@ def _store(array: Any, place: Place, arrays: dict[str, tuple[Place, np.ndarray]]
 def _restore(description: dict, array: np.ndarray) -> Any:
     array = array.astype(description.get("dtype", array.dtype), copy=False)
     if "key" in description:
-        return jax.random.wrap_key_data(array, impl=description["key"])
+        return jax.random.wrap_key_data(to_device(array), impl=description["key"])
     # JAX would round 64-bit numbers where they are not enabled.
     return to_device(array) if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype else array
 
@@ -152,6 +151,6 @@ def _refusal(value: Any, place: Place) -> str:
             "Save its parameters, and build the model from them again"
         )
     return (
-        f"cannot save {what}: it is a {type(value).__name__}. Files hold jaxplan's records, "
+        f"cannot save {what}: it is of type {type(value).__name__}. Files hold jaxplan's records, "
         "arrays, numbers, strings, and dicts, lists and tuples of those"
     )

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
-# For each set of axes, the bytes that a chunk needs for each combination of their values.
+# For each set of axes, the bytes that a chunk needs for each combination of their values. Those of
+# the empty set are what all members share.
 Footprint = dict[frozenset[int], int]
 
 # Fusion and reuse leave few intermediate arrays alive at once.
@@ -51,7 +52,8 @@ def footprint(jaxpr: Any, num_axes: int) -> Footprint:
 
     own = [frozenset([axis]) for axis in range(num_axes)]
     visit(jaxpr, [*own, everything][: len(jaxpr.invars)])
-    needed = {axes: sum(sorted(found)[-_LIVE_ARRAYS:]) for axes, found in sizes.items() if axes}
+    sizes[frozenset()] += map(_bytes, jaxpr.constvars)
+    needed = {axes: sum(sorted(found)[-_LIVE_ARRAYS:]) for axes, found in sizes.items()}
     needed[everything] = needed.get(everything, 0) + max(1, sum(map(_bytes, jaxpr.outvars)))
     return needed
 
@@ -80,12 +82,13 @@ def choose_chunk_shape(
     sides = np.ix_(*options)
     members = math.prod(sides)
     chunks = math.prod(np.ceil(whole / side) for whole, side in zip(shape, sides, strict=True))
-    memory = sum(size * math.prod(sides[axis] for axis in axes) for axes, size in needed.items())
+    own = {axes: size for axes, size in needed.items() if axes}
+    memory = sum(size * math.prod(sides[axis] for axis in axes) for axes, size in own.items())
     rounds = np.ceil(chunks / workers)
     # Edge chunks are padded and a last round leaves workers idle. A solver's work on those members
     # does not show in the footprint.
-    time = rounds * (_START_COST + memory) * (rounds * members)
-    fits = (memory <= max(budget, 2 * sum(needed.values()))) & (members <= most_members)
+    time = rounds * (_START_COST + needed[frozenset()] + memory) * (rounds * members)
+    fits = (memory <= max(budget, 2 * sum(own.values()))) & (members <= most_members)
     fits &= chunks >= min(least_chunks, math.prod(shape))
     best = np.unravel_index(np.argmin(np.where(fits, time, np.inf)), np.shape(time))
     return tuple(int(lengths[index]) for lengths, index in zip(options, best, strict=True))

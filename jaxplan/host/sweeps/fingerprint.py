@@ -106,7 +106,7 @@ def _describe_jaxpr(jaxpr: Any) -> str:
 
     def variable(atom: Any) -> str:
         if isinstance(atom, Literal):
-            return f"{atom.aval.dtype}:{array_digest(np.asarray(atom.val))}"
+            return f"{getattr(atom.aval, 'dtype', '')}:{_describe(atom.val)}"
         if atom in numbers:
             return str(numbers[atom])
         numbers[atom] = len(numbers)

@@ -20,7 +20,8 @@ def trailing_dimensions(dims: Any, grid: Grid, member: TracedMember) -> dict[str
     """The dimensions of each variable after the axes: the user's `dims`, else the usual ones."""
     if not isinstance(dims, Mapping | None):
         raise ValueError(f"dims must map results to dimension names; found {type(dims).__name__}")
-    chosen, lengths = {}, {}
+    chosen: dict[str, tuple[str, ...]] = {}
+    lengths: dict[str, int] = {}
     for name, given in (dims or {}).items():
         if name not in member.variables:
             raise ValueError(f"dims names {name!r}; the results are {', '.join(member.variables)}")

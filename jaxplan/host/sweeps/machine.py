@@ -32,7 +32,7 @@ def host_memory() -> float:
 
 def device_memory(devices: list[Any]) -> float:
     """The bytes that each of `devices` has. CPU devices share the host's."""
-    reported = [(device.memory_stats() or {}).get("bytes_limit") for device in devices]
+    reported = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in devices]
     if devices[0].platform == "cpu" or not all(reported):
         return host_memory() / len(devices)
     return min(reported)

@@ -11,10 +11,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxplan.host.sweeps.grid import Box
 
-_SHORTEST_MESSAGE = 2**10
+_SHORTEST_PIECE = 2**10
+_LONGEST_PIECE = 2**22
 
 
 def gather(value: Any) -> list[Any]:
@@ -54,11 +56,27 @@ def share(results: dict[str, np.ndarray], boxes: Sequence[Sequence[Box]]) -> Non
 
 def _gather_bytes(message: bytes) -> list[np.ndarray]:
     """Bytes pass through JAX unchanged, whether or not its 64-bit types are enabled."""
-    from jax.experimental.multihost_utils import process_allgather
-
-    lengths = process_allgather(np.array([len(message)], "<i8").view(np.uint8))
-    lengths = np.ascontiguousarray(lengths).view("<i8").ravel()
+    lengths = _all_rows(np.array([len(message)], "<i8").view(np.uint8)).view("<i8").ravel().tolist()
     # Each new length compiles, so there are few.
-    padded = np.zeros(max(_SHORTEST_MESSAGE, 1 << int(lengths.max()).bit_length()), np.uint8)
-    padded[: len(message)] = np.frombuffer(message, np.uint8)
-    return [row[:length] for row, length in zip(process_allgather(padded), lengths, strict=True)]
+    piece = min(max(_SHORTEST_PIECE, 1 << max(lengths).bit_length()), _LONGEST_PIECE)
+    padded = np.zeros((max(lengths) // piece + 1, piece), np.uint8)
+    padded.ravel()[: len(message)] = np.frombuffer(message, np.uint8)
+    rows = np.concatenate([_all_rows(part) for part in padded], 1)
+    return [row[:length] for row, length in zip(rows, lengths, strict=True)]
+
+
+def _all_rows(row: np.ndarray) -> np.ndarray:
+    """Each process's `row`. Unlike JAX's helper, this allows unequal numbers of devices."""
+    one_each = [jax.local_devices(process)[0] for process in range(jax.process_count())]
+    mesh = Mesh(np.array(one_each), ("processes",))
+    rows = jax.make_array_from_single_device_arrays(
+        (len(one_each), len(row)),
+        NamedSharding(mesh, PartitionSpec("processes")),
+        [jax.device_put(row[None], one_each[jax.process_index()])],
+    )
+    everywhere = jax.jit(_identity, out_shardings=NamedSharding(mesh, PartitionSpec()))(rows)
+    return np.array(everywhere.addressable_data(0))
+
+
+def _identity(rows: jax.Array) -> jax.Array:
+    return rows

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
@@ -65,29 +66,31 @@ class Program:
                 _kept[identity] = compiled
                 if len(_kept) > _MOST_KEPT:
                     _kept.popitem(last=False)
-        self._executable, devices, self.memory, self.alone = compiled
-        self.width = len(devices)
-        self._shared = jax.device_put((member.program.consts, member.key), _shardings(devices)[0])
+        self._executable, self._devices, self.memory, self.alone = compiled
+        self.width = len(self._devices)
+        whole = _shardings(self._devices)[0]
+        self._shared = jax.device_put((member.program.consts, member.key), whole)
 
     def __call__(self, boxes: Sequence[Box]) -> list[dict[str, np.ndarray]]:
         """The results in each of at most `width` boxes. Any thread may call this."""
         with jax.enable_x64(self._x64):
-            outputs = self._executable(self._shared, self._inputs(boxes, self.width))
+            outputs = self._executable(self._shared, self._inputs(boxes, self._devices))
         arrays = dict(zip(self._member.variables, map(np.asarray, outputs), strict=True))
         return [
-            {name: array[row, *map(slice, box_shape(box))] for name, array in arrays.items()}
+            {name: array[row][tuple(map(slice, box_shape(box)))] for name, array in arrays.items()}
             for row, box in enumerate(boxes)
         ]
 
-    def _inputs(self, boxes: Sequence[Box], width: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The values and indices `[width, length]` on each axis, padded by repeating the last."""
-        boxes = [*boxes, *[boxes[-1]] * (width - len(boxes))]
+    def _inputs(self, boxes: Sequence[Box], devices: list[Any]) -> list[tuple[Any, Any]]:
+        """The values and indices `[devices, length]` on each axis, padded by repeating the last."""
+        boxes = [*boxes, *[boxes[-1]] * (len(devices) - len(boxes))]
         inputs = []
         for axis, values in enumerate(self._grid.values.values()):
             starts = np.array([[box[axis].start] for box in boxes])
             indices = np.minimum(starts + np.arange(self.chunk_shape[axis]), len(values) - 1)
             inputs.append((values[indices], indices.astype(np.uint32)))
-        return inputs
+        # With several processes, JAX does not split NumPy arguments over devices by itself.
+        return inputs if len(devices) == 1 else jax.device_put(inputs, _shardings(devices)[1])
 
     def _compile(self, devices: list[Any]) -> _Compiled:
         function: Callable = functools.partial(_chunk, self._member.program.jaxpr)
@@ -102,7 +105,7 @@ class Program:
                 check_vma=False,
             )
         shared = jax.device_put((self._member.program.consts, self._member.key), whole)
-        inputs = self._inputs([self._grid.chunk(self.chunk_shape, 0)], len(devices))
+        inputs = self._inputs([self._grid.chunk(self.chunk_shape, 0)], devices)
         traced = jax.jit(function, in_shardings=(whole, split)).trace(shared, inputs)
         operations = list(equations(traced.jaxpr.jaxpr))
         deadlocks = devices[0].platform == "cpu" and any(map(_is_batched_lapack, operations))
@@ -124,7 +127,8 @@ def _chunk(jaxpr: Any, shared: Any, inputs: list[tuple[Array, Array]]) -> list[A
 
     def over_axes(values: list[Array], key: Array | None) -> list[Array]:
         if len(values) == len(inputs):
-            return jax.core.eval_jaxpr(jaxpr, constants, *values, *([] if key is None else [key]))
+            arguments = values if key is None else [*values, key]
+            return list(map(jnp.asarray, jax.core.eval_jaxpr(jaxpr, constants, *arguments)))
 
         def at(value: Array, index: Array) -> list[Array]:
             own_key = None if key is None else jax.random.fold_in(key, index)

@@ -23,8 +23,9 @@ from jaxplan.operators.threads import for_each, thread_count
 _CPU_CHUNK_BYTES = 2**24
 _ACCELERATOR_SHARE = 1 / 8
 # Enough that workers finish together, the bar moves and an interruption loses little.
-_CPU_CHUNKS_PER_WORKER = 8
-_ACCELERATOR_CHUNKS_PER_WORKER = 2
+_CHUNKS_PER_WORKER = 8
+# Starting a chunk is dear on an accelerator, and where it works through large shared arrays.
+_DEAR_CHUNKS_PER_WORKER = 2
 # Processes wait for each other after each round. For one process, rounds only bound the queue.
 _CALLS_PER_ROUND = 4
 _CALLS_PER_ROUND_ALONE = 256
@@ -75,10 +76,11 @@ def prepare(
     # On an accelerator, a second thread stores one chunk while the next is computed.
     threads = max(1, thread_count(sys.maxsize) // len(devices)) if cpu else 2
     budget = _CPU_CHUNK_BYTES if cpu else memory * _ACCELERATOR_SHARE
-    chunks_each = _CPU_CHUNKS_PER_WORKER if cpu else _ACCELERATOR_CHUNKS_PER_WORKER
     allowed = memory / (2 * threads)
     workers = len(devices) * (threads if cpu else 1) * jax.process_count()
     needed = footprint(member.program.jaxpr, len(grid.shape))
+    cheap = cpu and needed[frozenset()] < budget
+    chunks_each = _CHUNKS_PER_WORKER if cheap else _DEAR_CHUNKS_PER_WORKER
     most_members = chunk_size or grid.size
     while True:
         shape = choose_chunk_shape(
