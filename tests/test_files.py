@@ -21,7 +21,7 @@ FORMATS = Path(__file__).parent / "formats"
 RECORDS = [
     kind
     for kind in vars(jaxplan).values()
-    if dataclasses.is_dataclass(kind) and hasattr(kind, "check")
+    if dataclasses.is_dataclass(kind) and hasattr(kind, "check") and kind is not jaxplan.Agent
 ]
 Position = collections.namedtuple("Position", "row column")
 NAMES = (

@@ -17,7 +17,9 @@ import jaxplan
 from jaxplan import sweep
 from jaxplan.host.sweeps import directory, machine, schedule
 from jaxplan.host.sweeps.chunk_shape import choose_chunk_shape, footprint
-from jaxplan.host.sweeps.program import Program
+from jaxplan.host.sweeps.grid import Grid
+from jaxplan.host.sweeps.member import trace_member
+from jaxplan.host.sweeps.program import Program, useful_devices
 
 AXES = {"a": [0.5, 1.5, 2.5, 3.5, 4.5], "b": [1, 2, 3]}
 FORMATS = Path(__file__).parent / "formats"
@@ -99,6 +101,30 @@ def test_a_swept_sampler_equals_direct_calls():
     expected = estimate(jnp.stack([jax.random.fold_in(key, i) for i in range(3)]), quits)
     assert found["mean"].dims == ("quits", "action")
     np.testing.assert_allclose(found["mean"], expected.mean, rtol=1e-5)
+
+
+def test_a_swept_agent_leaves_out_its_carry_and_a_saved_one_goes_on(tmp_path):
+    taxi = jaxplan.examples.taxi(0.1)
+
+    def learn(key, epsilon, init=None):
+        options = {"planning_steps": 2, "num_steps": 20, "epsilon": epsilon, "init": init}
+        return jaxplan.dyna_q(key, taxi, 0.9, **options)
+
+    key, epsilons = jax.random.key(2), np.array([0.1, 0.5, 0.9])
+    found = sweep(learn, {"epsilon": epsilons}, key=key, chunk_size=2)
+    keys = jnp.stack([jax.random.fold_in(key, i) for i in range(3)])
+    run = learn(keys, epsilons)
+    assert not [name for name in found if name.startswith("state")]
+    assert found["update_counts"].dims == ("epsilon", "state", "action")
+    assert (found["update_counts"] == np.asarray(run.update_counts)).all()
+    member = trace_member(learn, Grid.of({"epsilon": epsilons}), key)
+    joined = jax.default_backend() == "cpu" and jax.__version_info__ < (0, 13)
+    assert len(useful_devices(member, jax.devices()[:1] * 2)) == (1 if joined else 2)
+    jaxplan.save(tmp_path / "run.nc", run)
+    restored = jaxplan.load(tmp_path / "run.nc").state
+    assert (
+        learn(keys, epsilons, restored).q_values == learn(keys, epsilons, run.state).q_values
+    ).all()
 
 
 @pytest.mark.parametrize("chunk_size", [None, 4, 100])

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxplan.host.sweeps.fingerprint import calls_back, equations
 from jaxplan.host.sweeps.grid import Box, Grid, box_shape
@@ -117,6 +117,18 @@ class Program:
         return _Compiled(executable, devices, memory, deadlocks or any(map(calls_back, operations)))
 
 
+def useful_devices(member: TracedMember, devices: list[Any]) -> list[Any]:
+    """`devices`, or only the first where threads on it are faster.
+
+    Under `shard_map`, XLA takes apart what `single_kernel` has joined, which makes the samplers
+    several times slower. CPU devices share their cores, so using one loses nothing.
+    """
+    if len(devices) == 1 or devices[0].platform != "cpu":
+        return devices
+    names = (equation.primitive.name for equation in equations(member.program.jaxpr))
+    return devices[:1] if "xla_metadata_value" in names else devices
+
+
 def _chunk(jaxpr: Any, shared: Any, inputs: list[tuple[Array, Array]]) -> list[Array]:
     """The results `[1, *chunk_shape, ...]` on one device.
 
@@ -146,7 +158,8 @@ def _chunk(jaxpr: Any, shared: Any, inputs: list[tuple[Array, Array]]) -> list[A
 def _shardings(devices: list[Any]) -> tuple[Any, Any]:
     """For arrays that every device has whole, and for those with a row for each device."""
     if len(devices) == 1:
-        return SingleDeviceSharding(devices[0]), SingleDeviceSharding(devices[0])
+        single = jax.device_put(False, devices[0]).sharding
+        return single, single
     mesh = Mesh(np.array(devices), (_CHUNKS,))
     return NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec(_CHUNKS))
 

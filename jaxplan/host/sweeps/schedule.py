@@ -16,7 +16,7 @@ from jaxplan.host.sweeps.chunk_shape import choose_chunk_shape, footprint
 from jaxplan.host.sweeps.directory import Directory
 from jaxplan.host.sweeps.grid import Box, Grid, box_shape
 from jaxplan.host.sweeps.member import TracedMember
-from jaxplan.host.sweeps.program import Program
+from jaxplan.host.sweeps.program import Program, useful_devices
 from jaxplan.operators.threads import for_each, thread_count
 
 # A CPU is fastest on chunks that stay near its cache, and an accelerator on the largest that fit.
@@ -71,7 +71,7 @@ def prepare(
     member: TracedMember, digest: str, grid: Grid, chunk_size: int | None
 ) -> tuple[Program, int]:
     """The program, with the same chunk shape in every process, and how many threads call it."""
-    devices = machine.local_devices()
+    devices = useful_devices(member, machine.local_devices())
     cpu, memory = devices[0].platform == "cpu", machine.device_memory(devices)
     # On an accelerator, a second thread stores one chunk while the next is computed.
     threads = max(1, thread_count(sys.maxsize) // len(devices)) if cpu else 2
