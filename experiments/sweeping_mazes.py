@@ -2,9 +2,11 @@
 
 Both agents plan 5 steps with a step size of 1. After each episode the greedy path is followed, and
 an agent has finished once that path is within a fifth of the shortest.
+
+A real step counts as an update for both, since each works out its error. Prioritized sweeping
+changes no value there, so by changes alone it saves far more.
 """
 
-import functools
 from collections.abc import Iterator
 
 import jax
@@ -15,55 +17,62 @@ import jaxplan
 from jaxplan import examples, plot
 
 AGENTS = {
-    "Dyna-Q": jaxplan.dyna_q,
-    "prioritized sweeping": functools.partial(jaxplan.prioritized_sweeping, threshold=1e-4),
+    "Dyna-Q": (jaxplan.dyna_q, {"planning_steps": 5}),
+    "sweeping": (jaxplan.prioritized_sweeping, {"planning_steps": 5, "threshold": 1e-4}),
 }
 MOST_EPISODES = 2000
 
 
-def updates_needed(agent, keys: jax.Array, maze: jaxplan.MDP) -> np.ndarray:
-    """`[runs]`, with NaN for those that never finished."""
-    start = int(maze.initial.argmax())
-    shortest = 1 + np.log(jaxplan.solve(maze, 0.95).values[start]) / np.log(0.95)
-    horizon, state, needed = int(1.2 * shortest + 1e-3), None, np.full(len(keys), np.nan)
+def cost(agent, options: dict, keys: jax.Array, maze: jaxplan.MDP) -> np.ndarray:
+    """`[2, runs]`: the changes to values, and the real steps. NaN if a run never finished."""
+    moves, ends = np.asarray(maze.next_states)[..., 0], np.asarray(maze.terminal)
+    start, runs = int(np.argmax(maze.initial)), np.arange(len(keys))
+    shortest, reached = 0, np.array([start])
+    while not ends[reached].any():
+        shortest, reached = shortest + 1, np.unique(moves[reached])
+
+    state = jaxplan.Agent.start(keys, *moves.shape, 0.95, max_outcomes=1, **options).state
+    needed = np.full((2, len(keys)), np.nan)
     for _ in range(MOST_EPISODES):
-        result = agent(keys, maze, 0.95, planning_steps=5, num_episodes=1, step_size=1, init=state)
-        state, policy = result.state, jaxplan.greedy_policy(result.q_values)
-        arrives = jaxplan.rollout(keys, maze, policy, start, horizon=horizon).done.any(-1)
-        needed = np.where(arrives & np.isnan(needed), result.num_updates, needed)
+        result = agent(keys, maze, 0.95, num_episodes=1, step_size=1, init=state, **options)
+        state, q_values, at = result.state, np.asarray(result.q_values), np.full(len(keys), start)
+        for _ in range(int(1.2 * shortest)):
+            at = np.where(ends[at], at, moves[at, q_values[runs, at].argmax(-1)])
+        needed = np.where(ends[at] & np.isnan(needed), [result.num_updates, state.steps], needed)
         if not np.isnan(needed).any():
             break
     return needed
 
 
-def figures(folder: str, doublings: int, runs: int) -> Iterator[Figure]:
+def figures(folder: str, doublings: list[int], runs: int) -> Iterator[Figure]:
     keys = jax.random.split(jax.random.key(0), runs)
-    maps = [examples.scaled_maze(2 ** (k // 2), 2 ** (k - k // 2)) for k in range(doublings + 1)]
+    maps = [examples.scaled_maze(2 ** (k // 2), 2 ** (k - k // 2)) for k in doublings]
     sizes = [sum(map(text.count, ".SG")) for text in maps]
-    needed = {
-        name: np.stack([updates_needed(agent, keys, examples.gridworld(m)) for m in maps], 1)
-        for name, agent in AGENTS.items()
-    }
-    axes = plot.learning_curves(needed, x=sizes, marker="o")
+    (dyna, _), (changes, steps) = (
+        np.stack([cost(*agent, keys, examples.gridworld(text)) for text in maps], -1)
+        for agent in AGENTS.values()
+    )
+    curves = {"Dyna-Q": dyna, "prioritized sweeping": changes + steps, "its changes alone": changes}
+    axes = plot.learning_curves(curves, x=sizes, marker="o")
     axes.set(xlabel="open cells", ylabel="updates until near-optimal", xscale="log", yscale="log")
     save_plot(axes.figure, folder, "sweeping_mazes")
 
-    dyna, sweeping = (np.nanmean(each, 0) for each in needed.values())
-    unfinished = sum(np.isnan(each).sum(0) for each in needed.values())
+    means = np.array([curve.mean(0) for curve in curves.values()])
+    savings = means[0] / means[1]
     rows = [
-        [f"{size:,}", f"{a:,.0f}", f"{b:,.0f}", f"{a / b:.1f}x", str(left)]
-        for size, a, b, left in zip(sizes, dyna, sweeping, unfinished, strict=True)
+        [f"{size:,}", *(f"{mean:,.0f}" for mean in column), f"{saving:.1f}x"]
+        for size, column, saving in zip(sizes, means.T, savings, strict=True)
     ]
-    print_table([["cells", *AGENTS, "saving", "runs unfinished"], *rows])
-    yield Figure("sweeping saves updates at every size", (dyna > sweeping).all(), True)
-    yield Figure(
-        "it saves 5 times or more at the median size", np.median(dyna / sweeping) >= 5, True
-    )
+    print_table([["cells", *curves, "saving"], *rows])
+    yield Figure("sweeping saves updates at every size", (savings > 1).all(), True)
+    yield Figure("the median saving is 5 to 10 times", 5 <= np.median(savings) <= 10, True)
 
 
 if __name__ == "__main__":
     parser = plot_options(__doc__)
-    parser.add_argument("--doublings", type=int, default=7, help="of the number of cells")
-    parser.add_argument("--runs", type=int, default=16)
+    parser.add_argument(
+        "--doublings", type=int, nargs="+", default=[0, 2, 4, 6, 7], help="of cells"
+    )
+    parser.add_argument("--runs", type=int, default=30)
     options = parser.parse_args()
     run(lambda: figures(options.output, options.doublings, options.runs))

@@ -30,6 +30,8 @@ from jaxplan.exact.solvers import (
 from jaxplan.exact.variance import return_variance
 from jaxplan.exact.visits import expected_visits
 from jaxplan.host.csv_model import read_csv
+from jaxplan.host.files.netcdf import load, save
+from jaxplan.host.sweeps.sweep import sweep
 from jaxplan.models.mdp import MDP
 from jaxplan.models.simulator import Simulator
 from jaxplan.models.stack import stack
@@ -60,6 +62,7 @@ __all__ = [
     "expected_visits",
     "greedy_policy",
     "heuristic_search",
+    "load",
     "mcts",
     "modified_policy_iteration",
     "normal_error_rate",
@@ -75,8 +78,10 @@ __all__ = [
     "rollout_planner",
     "rollouts_needed",
     "rtdp",
+    "save",
     "simulate_error_rate",
     "solve",
     "stack",
+    "sweep",
     "value_iteration",
 ]

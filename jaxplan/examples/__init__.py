@@ -6,6 +6,7 @@ Numeric parameters are batch axes, and may be traced: `taxi([0.0, 0.1])` is a ba
 from collections.abc import Callable
 
 from jaxplan.examples.grids import DYNA_MAZE, gridworld
+from jaxplan.examples.inventories import inventory
 from jaxplan.examples.mazes import BLOCKING_MAZE, SHORTCUT_MAZE, random_maze, scaled_maze
 from jaxplan.examples.racing import RIGHT_TURN, racetrack
 from jaxplan.examples.random_models import branching_task, random_mdp
@@ -14,7 +15,7 @@ from jaxplan.models.mdp import MDP
 
 # The examples that need no argument, as the command line names them.
 BY_NAME: dict[str, Callable[[], MDP]] = {
-    build.__name__: build for build in (taxi, bakery, overtime, gridworld, racetrack)
+    build.__name__: build for build in (taxi, bakery, overtime, gridworld, inventory, racetrack)
 }
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "bakery",
     "branching_task",
     "gridworld",
+    "inventory",
     "overtime",
     "racetrack",
     "random_maze",
