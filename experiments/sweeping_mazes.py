@@ -1,7 +1,8 @@
 """How many updates does prioritized sweeping save, on the Dyna maze at finer resolutions?
 
 Both agents plan 5 steps with a step size of 1. After each episode the greedy path is followed, and
-an agent has finished once that path is within a fifth of the shortest.
+an agent has finished once that path is within a fifth of the shortest. A few settle on a longer
+route for hundreds of episodes, so the table has medians, and the plot the runs that finish.
 
 A real step counts as an update for both, since each works out its error. Prioritized sweeping
 changes no value there, so by changes alone it saves far more.
@@ -20,7 +21,7 @@ AGENTS = {
     "Dyna-Q": (jaxplan.dyna_q, {"planning_steps": 5}),
     "sweeping": (jaxplan.prioritized_sweeping, {"planning_steps": 5, "threshold": 1e-4}),
 }
-MOST_EPISODES = 2000
+MOST_EPISODES = 100
 
 
 def cost(agent, options: dict, keys: jax.Array, maze: jaxplan.MDP) -> np.ndarray:
@@ -57,13 +58,13 @@ def figures(folder: str, doublings: list[int], runs: int) -> Iterator[Figure]:
     axes.set(xlabel="open cells", ylabel="updates until near-optimal", xscale="log", yscale="log")
     save_plot(axes.figure, folder, "sweeping_mazes")
 
-    means = np.array([curve.mean(0) for curve in curves.values()])
-    savings = means[0] / means[1]
+    medians = np.median(np.nan_to_num([*curves.values()], nan=np.inf), 1)
+    savings, left = medians[0] / medians[1], np.isnan([dyna, changes]).sum(1).T
     rows = [
-        [f"{size:,}", *(f"{mean:,.0f}" for mean in column), f"{saving:.1f}x"]
-        for size, column, saving in zip(sizes, means.T, savings, strict=True)
+        [f"{size:,}", *(f"{each:,.0f}" for each in column), f"{saving:.1f}x", f"{a} and {b}"]
+        for size, column, saving, (a, b) in zip(sizes, medians.T, savings, left, strict=True)
     ]
-    print_table([["cells", *curves, "saving"], *rows])
+    print_table([["cells", *curves, "saving", "unfinished"], *rows])
     yield Figure("sweeping saves updates at every size", (savings > 1).all(), True)
     yield Figure("the median saving is 5 to 10 times", 5 <= np.median(savings) <= 10, True)
 

@@ -61,24 +61,23 @@ def layout(request, monkeypatch):
 
 @pytest.mark.usefixtures("x64", "layout")
 def test_every_agent_equals_its_pseudocode():
-    keys, rates = jax.random.split(KEY, 4), {"step_size": 0.3, "epsilon": 0.2}
+    keys, rates = jax.random.split(KEY, 4), {"step_size": 0.5, "epsilon": 0.2}
     # Members that plan for different times must not disturb each other.
     plans = np.array([0, 19, 3, 40])
+    # Halving is exact, so fused arithmetic cannot reorder two priorities that all but tie.
+    sweeping = (jaxplan.prioritized_sweeping, textbook_agents.prioritized_sweeping)
     for width in (1, 3):
         mdp, world = random_world(width)
-        for agent, textbook, extra in [
-            (jaxplan.dyna_q, textbook_agents.dyna, {}),
-            (jaxplan.dyna_q_plus, textbook_agents.dyna, {"bonus": 0.01}),
-            (
-                jaxplan.prioritized_sweeping,
-                textbook_agents.prioritized_sweeping,
-                {"threshold": 0.01},
-            ),
+        for agent, textbook, discount, extra in [
+            (jaxplan.dyna_q, textbook_agents.dyna, 0.9, {}),
+            (jaxplan.dyna_q_plus, textbook_agents.dyna, 0.9, {"bonus": 0.01}),
+            (*sweeping, 0.5, {"threshold": 1e-4}),
         ]:
-            run = agent(keys, mdp, 0.9, num_steps=STEPS, planning_steps=plans, **rates, **extra)
+            options = rates | extra
+            run = agent(keys, mdp, discount, num_steps=STEPS, planning_steps=plans, **options)
             run.check()
             for member in range(1, 4) if "threshold" in extra else range(4):
-                table = textbook(keys[member], world, 0.9, STEPS, plans[member], **rates, **extra)
+                table = textbook(keys[member], world, discount, STEPS, plans[member], **options)
                 assert_same_table(run, table, member)
     run = jaxplan.rtdp(keys, mdp, 0.9, num_steps=STEPS, initial_values=30)
     assert_same_table(run, textbook_agents.rtdp(keys[1], world, 0.9, STEPS, 30), 1)

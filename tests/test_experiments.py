@@ -14,6 +14,13 @@ FOLDER = ROOT / "experiments"
 SCRIPTS = {
     "bakery.py": ([], 2),
     "evaluation_cost.py": (["--states", "40", "--repeats", "1"], 3),
+    "changing_mazes.py": (["--runs", "40"], 4),
+    "dyna_maze.py": (["--runs", "100"], 4),
+    "q_planning.py": (["--updates", "524288", "--runs", "3"], 4),
+    "racetrack.py": (["--quick"], 2),
+    "sample_updates.py": (["--branchings", "10"], 2),
+    "sweeping_mazes.py": (["--doublings", "0"], 2),
+    "trajectory_sampling.py": (["--quick"], 2),
     "dice.py": ([], 4),
     "noisy_improvement.py": (["--rollouts", "256"], 2),
     "planner_budgets.py": (["--quick"], 7),

@@ -36,11 +36,12 @@ class Learner(NamedTuple):
     def equip(self, run: RunState, rules: Any) -> RunState:
         """`run` with an empty model, and whatever else the `rules` need."""
         q = run.values.q
-        run = run.replace(model=LearnedModel.empty(*q.shape, self.slots, q.dtype))
+        states, actions = q.shape
+        run = run.replace(model=LearnedModel.empty(states, actions, self.slots, q.dtype))
         if "bonus" in rules:
             run = run.replace(last_tried=jnp.zeros(q.shape, jnp.int32))
         if "threshold" in rules:
-            links = no_links(*q.shape, self.slots)
+            links = no_links(states, actions, self.slots)
             run = run.replace(queue=Queue.empty(q.size, q.dtype), links=links)
         return run
 

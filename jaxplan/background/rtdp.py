@@ -60,7 +60,7 @@ def rtdp(
 
 
 def _plan(member: Member, rules: Rules, run: RunState, length: Length) -> tuple[RunState, Arrays]:
-    actions = np.arange(run.values.q.shape[1], dtype=np.int32)
+    actions = jnp.arange(run.values.q.shape[1], dtype=np.int32)
 
     def back_up(run: RunState, state: Array, luck: Luck, active: Array) -> tuple[RunState, Array]:
         def target(action: Array) -> Array:

@@ -114,11 +114,11 @@ class Background(Task):
             work=2**15,
             sequential=True,
         )
-        state = structure.unflatten(results.pop(f"state/{i}") for i in range(len(leaves)))
+        state = jax.tree.unflatten(structure, [results.pop(f"state/{i}") for i in range(len(leaves))])
         return Run(state.values.q, state.values.total, state.values.counts, state=state, **results)
 
     def _add_init(self, init: RunState, blank: RunState) -> None:
-        if jax.tree.structure(init) != jax.tree.structure(blank):
+        if _origin(init) != _origin(blank):
             raise ValueError(f"init comes from {_origin(init)}, so {_origin(blank)} cannot use it")
         q = init.values.q
         if q.shape[-2:] != self.shape or q.dtype != self.dtype:
@@ -214,7 +214,8 @@ def _with_slots(run: RunState, slots: int) -> RunState:
         widths = [(0, 0)] * (array.ndim - 1) + [(0, size - array.shape[-1])]
         return jnp.pad(array, widths, constant_values=fill)
 
-    links = len(no_links(*model.counts.shape[-3:-1], slots))
+    states, actions = model.counts.shape[-3:-1]
+    links = len(no_links(states, actions, slots))
     model = dataclasses.replace(
         model,
         successors=widen(model.successors, slots, UNUSED),
