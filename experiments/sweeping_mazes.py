@@ -1,6 +1,7 @@
 """How many updates does prioritized sweeping save, on the Dyna maze at finer resolutions?
 
-Both agents plan 5 steps with a step size of 1. After each episode the greedy path is followed, and
+Both agents plan 5 steps with a step size of 1. The threshold is 0, as far values in the largest maze
+are themselves near 1e-4. After each episode the greedy path is followed, and
 an agent has finished once that path is within a fifth of the shortest. A few settle on a longer
 route for hundreds of episodes, so the table has medians, and the plot the runs that finish.
 
@@ -19,7 +20,7 @@ from jaxplan import examples, plot
 
 AGENTS = {
     "Dyna-Q": (jaxplan.dyna_q, {"planning_steps": 5}),
-    "sweeping": (jaxplan.prioritized_sweeping, {"planning_steps": 5, "threshold": 1e-4}),
+    "sweeping": (jaxplan.prioritized_sweeping, {"planning_steps": 5, "threshold": 0}),
 }
 MOST_EPISODES = 100
 
