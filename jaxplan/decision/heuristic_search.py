@@ -4,6 +4,7 @@ Nodes with the same state and the same steps to go have the same value, so the t
 level at a time over states. In a large sparse model that is done only near the root.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -18,11 +19,19 @@ from jaxplan.models.checks import as_numbers
 from jaxplan.models.mdp import MDP
 from jaxplan.models.numerics import is_traced
 from jaxplan.models.status import Status
-from jaxplan.operators.batching import RANKS, Arrays, batch_shape, map_members, ranked, run_job
+from jaxplan.operators.batching import (
+    RANKS,
+    Arrays,
+    batch_shape,
+    map_members,
+    ranked,
+    run_job,
+    split_static,
+)
 from jaxplan.operators.block import Block
 from jaxplan.operators.greedy import greedy
 from jaxplan.operators.lanes import largest, on_cpu
-from jaxplan.operators.layout import Layout, choose_layout
+from jaxplan.operators.layout import Layout, choose_layout, model_sizes
 from jaxplan.operators.problem import Problem, blank_invalid
 
 _DEPTH = ranked("depth", 0)
@@ -89,7 +98,7 @@ def _expectimax(arrays: Arrays, _: None) -> Arrays:
 def _job(arrays: Arrays, _: None) -> Arrays:
     shared = {name: array for name, array in arrays.items() if name != "start_state"}
     members, searches = math.prod(batch_shape(arrays)), math.prod(batch_shape(shared))
-    states, actions, outcomes = arrays["probabilities"].shape[-3:]
+    states, actions, outcomes = model_sizes(arrays)
 
     def search_everywhere() -> Array:
         layout = choose_layout(shared, searches, True)
@@ -108,16 +117,17 @@ def _job(arrays: Arrays, _: None) -> Arrays:
         return near["scores"] if near["fits"].all() else search(capacities[1:])
 
     affordable = states * searches / max(members * _COST_OF_FINDING, 1)
-    sparse = "next_states" in arrays
+    sparse = "next_states" in arrays or "outcomes" in arrays
     scores = search([size for size in _CAPACITIES if sparse and size <= affordable])
     return _decide(scores, arrays.get("valid", np.True_))
 
 
 def _search_nearby(arrays: Arrays, capacity: int) -> Arrays:
     """The root's action values `[A, L]`, which are right if the states near it `fits`."""
+    arrays, static = split_static(arrays)
     shared = {name: a[..., 0] for name, a in arrays.items() if a.shape[-1] < len(arrays[_DEPTH])}
     own = {name: array for name, array in arrays.items() if name not in shared}
-    nearby, fits = jax.vmap(lambda lane: _restrict(shared | lane, capacity), -1, -1)(own)
+    nearby, fits = jax.vmap(lambda lane: _restrict(shared | static | lane, capacity), -1, -1)(own)
     scores = _expectimax(nearby, None)["scores"]
     return {
         "scores": jnp.take_along_axis(scores, nearby["start_state"][None, None], 0)[0],
@@ -130,15 +140,20 @@ def _restrict(arrays: Arrays, capacity: int) -> tuple[Arrays, Array]:
 
     The farthest states' successors come out wrong, but the search does not look that far.
     """
-    root, none = arrays["start_state"], len(arrays["next_states"])
+    root, none = arrays["start_state"], model_sizes(arrays)[0]
 
-    def rows(name: str, states: Array) -> Array:
-        return arrays[name].at[states].get(mode="clip")
+    def rows(states: Array) -> Arrays:
+        states = jnp.minimum(states, none - 1)
+        found = {name: array[states] for name, array in arrays.items() if RANKS.get(name)}
+        if outcomes := arrays.get("outcomes"):
+            found |= outcomes.table(functools.partial(outcomes.row, arrays), states)._asdict()
+        return found
 
     def spread(found: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         distance, states, _ = found
-        possible = (rows("probabilities", states) > 0) & (states < none)[:, None, None]
-        reached = jnp.append(jnp.where(possible, rows("next_states", states), root), states)
+        near = rows(states)
+        possible = (near["probabilities"] > 0) & (states < none)[:, None, None]
+        reached = jnp.append(jnp.where(possible, near["next_states"], root), states)
         reached = jnp.sort(reached, stable=False)
         places = jnp.cumsum(jnp.diff(reached, prepend=reached[0]) > 0)
         more = jnp.full(capacity + 1, none, states.dtype).at[places].set(reached, mode="drop")
@@ -147,7 +162,7 @@ def _restrict(arrays: Arrays, capacity: int) -> tuple[Arrays, Array]:
 
     start = jnp.int32(0), jnp.full(capacity, none, jnp.int32).at[0].set(root), jnp.asarray(True)
     _, states, fits = jax.lax.while_loop(lambda c: (c[0] < arrays[_DEPTH]) & c[2], spread, start)
-    nearby = arrays | {name: rows(name, states) for name in arrays if RANKS.get(name)}
+    nearby = {name: array for name, array in arrays.items() if name in RANKS} | rows(states)
     for name in ("next_states", "start_state"):
         nearby[name] = jnp.minimum(jnp.searchsorted(states, nearby[name]), capacity - 1)
     return nearby | {_DEPTH: jnp.where(fits, arrays[_DEPTH], 1)}, fits

@@ -55,7 +55,7 @@ def backward_induction(
 
 
 def _needs_two_floats(arrays: Arrays, horizon: int) -> bool:
-    return arrays["rewards"].dtype == np.float32 and horizon > _LONGEST_PLAIN_FLOAT32
+    return arrays["discount"].dtype == np.float32 and horizon > _LONGEST_PLAIN_FLOAT32
 
 
 def _job(arrays: Arrays, horizon: int) -> Arrays:

@@ -18,6 +18,7 @@ from jaxplan.operators.batching import Arrays, map_members, ranked, run_job
 from jaxplan.operators.block import finite_part
 from jaxplan.operators.lanes import chosen, total
 from jaxplan.operators.problem import Problem, blank_invalid
+from jaxplan.operators.rows import Outcome, sum_outcomes, with_rewards
 
 _SPREAD = ranked("spread", 2)
 
@@ -51,8 +52,7 @@ def _job(arrays: Arrays, may_be_one: bool) -> Arrays:
     errors = map_members(
         _squared_errors, arrays | {"values": values_of(arrays)}, None, layout_of(arrays)
     )
-    squared = {name: array for name, array in arrays.items() if name != "transition_rewards"}
-    squared |= {"rewards": errors["paid"], "discount": arrays["discount"] ** 2}
+    squared = with_rewards(arrays, errors["paid"]) | {"discount": arrays["discount"] ** 2}
     squared |= {"values": values_of(squared), _SPREAD: errors["spread"]}
     return map_members(_first_step, squared, None, layout_of(arrays))
 
@@ -61,22 +61,23 @@ def _squared_errors(arrays: Arrays, _: None) -> Arrays:
     """Each pair's `spread` over its outcomes, and that plus its squared advantage, `[S, A, L]`."""
     block = block_of(arrays)
     given = start_values(block, arrays)
-    values, probabilities = finite_part(given), arrays["probabilities"]
-    ahead = values
-    if "next_states" in arrays:
-        ahead = values[arrays["next_states"], jnp.arange(values.shape[1])]
-    ahead = jnp.where(arrays.get("done", False), 0, ahead)
-    # What each outcome is worth, measured from staying put so that large values cancel first.
-    outcomes = arrays.get("transition_rewards", 0) + arrays["discount"] * (
-        ahead - values[:, None, None]
-    )
-    stopping, ending = -arrays["discount"] * values[:, None], arrays.get("termination", 0)
-    mean = (probabilities * outcomes).sum(2) + ending * stopping
-    spread = (probabilities * (outcomes - mean[:, :, None]) ** 2).sum(2) + ending * (
-        stopping - mean
-    ) ** 2
+    values, discount = finite_part(given), arrays["discount"]
+    here = values[:, None]
 
-    worth = (arrays["rewards"] + mean).swapaxes(0, 1)
+    def gain(outcome: Outcome, here: Array) -> Array:
+        """What an outcome is worth, measured from staying put so that large values cancel first."""
+        return outcome.reward + discount * (jnp.where(outcome.done, 0, outcome.value) - here)
+
+    def deviation(outcome: Outcome, here: Array, mean: Array) -> Array:
+        return outcome.probability * (gain(outcome, here) - mean) ** 2
+
+    stopping, ending = -discount * here, arrays.get("termination", 0)
+    mean = sum_outcomes(arrays, lambda o, here: o.probability * gain(o, here), here, values=values)
+    mean += ending * stopping
+    spread = sum_outcomes(arrays, deviation, here, mean, values=values)
+    spread += ending * (stopping - mean) ** 2
+
+    worth = (arrays.get("rewards", 0) + mean).swapaxes(0, 1)
     if "weights" in arrays:
         weights = arrays["weights"].swapaxes(0, 1)
     else:

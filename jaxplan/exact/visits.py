@@ -1,7 +1,5 @@
 """How often a policy visits each state."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -11,6 +9,7 @@ from jaxplan.exact.chunks import block_of, layout_of, under_policy
 from jaxplan.models.mdp import MDP
 from jaxplan.operators.batching import Arrays, map_members, run_job
 from jaxplan.operators.block import Block
+from jaxplan.operators.computed import Computed
 from jaxplan.operators.lanes import every, largest, total
 from jaxplan.operators.linear import push, solve_chain
 from jaxplan.operators.problem import Problem, blank_invalid
@@ -99,15 +98,25 @@ def _net_outflow(chain: Block, visits: Array) -> Array:
     quantum = jnp.ldexp(
         jnp.ones((), visits.dtype), jnp.maximum(exponent, jnp.finfo(visits.dtype).minexp)
     )
-    exact = jax.lax.reduce_precision(flows.probabilities, *_bits(visits))
-    whole = jnp.round(exact / quantum) * quantum
     ones = jnp.ones_like(visits)
 
-    def net(part: Array) -> Array:
-        table = dataclasses.replace(flows, probabilities=part)
+    def split(flow: Array) -> tuple[Array, Array]:
+        exact = jax.lax.reduce_precision(flow, *_bits(visits))
+        whole = jnp.round(exact / quantum) * quantum
+        return whole, exact - whole
+
+    def net(part: int) -> Array:
+        table = flows.rewritten(lambda flow, *_: split(flow)[part], None)
         return table.expect(ones)[0] - push(table)(ones)
 
-    return net(whole) + net(exact - whole) + chain.leak[0] * visits
+    def book(nets: tuple, flow: Array, states: Array, successors: Array) -> tuple:
+        parts = zip(nets, split(flow[..., None]), strict=True)
+        return tuple(net.at[states].add(part).at[successors].add(-part) for net, part in parts)
+
+    # A function need not round alike twice, so both ends of its flows are booked in one pass.
+    once = isinstance(flows, Computed) and flows.accumulate(book, (0 * ones, 0 * ones))
+    whole, remainder = once or (net(0), net(1))
+    return whole + remainder + chain.leak[0] * visits
 
 
 def _bits(array: Array) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal, Unpack
 
 import jax
@@ -13,9 +13,14 @@ from jax.typing import ArrayLike
 
 from jaxplan.models import convert
 from jaxplan.models.checks import as_numbers, common_batch
+from jaxplan.models.from_function import function_fields, tabulated_fields
+from jaxplan.models.memory import require_memory
 from jaxplan.models.numerics import is_traced, namespace
+from jaxplan.models.outcomes import Outcomes
 from jaxplan.models.storage import distinct_rows
 from jaxplan.models.validate import RANKS, Common, batch_shapes, model_fields
+
+_MOVES = ("probabilities", "next_states", "done")
 
 
 @jax.tree_util.register_dataclass
@@ -25,7 +30,7 @@ class MDP:
 
     Build one with a `from_*` constructor, which validates it. Each array keeps its own leading
     axes and they broadcast together, so what members share is stored once. An array that was not
-    given is None.
+    given is None. A function model that was not tabulated has no `probabilities` or `rewards`.
 
     Attributes:
         probabilities: `[..., S, A, K]`. In a dense model K is S, and outcome k is state k.
@@ -40,6 +45,8 @@ class MDP:
         valid: `[...]`, false for members that were built from bad traced input.
         state_names: a label for each state.
         action_names: a label for each action.
+        outcomes: the function of a model that was not tabulated.
+        params: the arrays that it reads, by name.
     """
 
     probabilities: Array
@@ -58,6 +65,8 @@ class MDP:
     action_names: tuple[Hashable, ...] | None = dataclasses.field(
         default=None, metadata={"static": True}
     )
+    outcomes: Outcomes | None = None
+    params: dict[str, Array] | None = None
 
     @classmethod
     def from_dense(
@@ -146,6 +155,33 @@ class MDP:
         return cls._from_converted("the probabilities of env.P", **convert.from_gymnasium(env))
 
     @classmethod
+    def from_function(
+        cls,
+        outcomes: Callable[[Any, Array, Array], tuple],
+        num_states: int,
+        num_actions: int,
+        *,
+        params: Any = None,
+        initial: ArrayLike | None = None,
+        tabulate: bool | None = None,
+    ) -> "MDP":
+        """A model whose rows a function computes, so that they need not all be held at once.
+
+        Args:
+            outcomes: `(params, state, action) -> (next_states, probabilities, rewards)`, each
+                `[K]`, and optionally `done`. It is traced, and a new function compiles again. A
+                reward of -inf forbids the action.
+            num_states: S, static under `jit`.
+            num_actions: A, static under `jit`.
+            params: any pytree of arrays. New values do not compile again. For a batch of them, use
+                `jax.vmap`.
+            initial: `[..., S]`, the start distribution.
+            tabulate: whether to store the rows as a sparse model. By default they are stored if
+                S × A × K is at most 2^20.
+        """
+        return cls(**function_fields(outcomes, num_states, num_actions, params, initial, tabulate))
+
+    @classmethod
     def _from_converted(
         cls,
         table_name: str,
@@ -160,12 +196,21 @@ class MDP:
     @property
     def num_states(self) -> int:
         """S."""
-        return self.probabilities.shape[-3]
+        return self._sizes[0]
 
     @property
     def num_actions(self) -> int:
         """A."""
-        return self.probabilities.shape[-2]
+        return self._sizes[1]
+
+    @property
+    def _sizes(self) -> tuple[int, ...]:
+        return self.outcomes.sizes if self.outcomes else self.probabilities.shape[-3:]
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The precision of its probabilities and rewards."""
+        return self.outcomes.precision if self.outcomes else np.dtype(self.probabilities.dtype)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -175,7 +220,14 @@ class MDP:
     @property
     def arrays(self) -> dict[str, Array]:
         """The arrays that are present, by field name."""
-        return {name: array for name in RANKS if (array := getattr(self, name)) is not None}
+        fields = {name: array for name in RANKS if (array := getattr(self, name)) is not None}
+        return fields | (self.params or {})
+
+    def _with_arrays(self, arrays: dict[str, Any]) -> "MDP":
+        fields = {name: array for name, array in arrays.items() if name in RANKS}
+        if self.params is not None:
+            fields["params"] = {name: arrays.get(name, old) for name, old in self.params.items()}
+        return dataclasses.replace(self, **fields)
 
     @property
     def vmap_axes(self) -> "MDP":
@@ -191,7 +243,7 @@ class MDP:
                     f"the model's {name} has a batch axis of length 1, which vmap cannot stretch; "
                     "map over mdp[:], which drops it"
                 )
-        return dataclasses.replace(self, **axes)
+        return self._with_arrays(axes)
 
     def __getitem__(self, index: Any) -> "MDP":
         """The members at a NumPy-style index into the batch axes."""
@@ -217,7 +269,7 @@ class MDP:
                 fields[name] = self.arrays[name][namespace(picked).unravel_index(picked, shape)]
         if traced:
             fields["valid"] = fields.get("valid", self.valid is None or self.valid) & (chosen >= 0)
-        return dataclasses.replace(self, **fields)
+        return self._with_arrays(fields)
 
     def __iter__(self) -> Iterator["MDP"]:
         """The members along the first batch axis."""
@@ -226,14 +278,33 @@ class MDP:
             raise TypeError("this MDP has no batch axis to iterate over")
         return (self[index] for index in range(self.batch_shape[0]))
 
+    def tabulated(self) -> "MDP":
+        """The same model with its rows stored, as a sparse model, if a function computes them."""
+        if self.outcomes is None:
+            return self
+        fields = tabulated_fields(self.outcomes, self.params or {}, self.initial)
+        if self.valid is not None:
+            fields["valid"] = self.valid & fields.get("valid", True)
+        return MDP(**fields)
+
     def to_dense(self) -> "MDP":
         """The same model with `probabilities` of shape `[..., S, A, S]`.
 
         Outcomes that end the episode move into `termination`, and the rewards of a sparse model's
         outcomes into `rewards` as their mean. Every expected value stays the same.
         """
-        if self.next_states is None:
+        if self.next_states is None and self.outcomes is None:
             return self
+        states, actions, _ = self._sizes
+        sources = self.params or {
+            name: array for name, array in self.arrays.items() if name.endswith(_MOVES)
+        }
+        tables = math.prod(common_batch(batch_shapes(sources)))
+        what = f"a dense table of {states:,} states × {actions:,} actions × {states:,} states"
+        what += f" for {tables:,} members" * (tables > 1)
+        require_memory(tables * states * actions * states * self.dtype.itemsize, what)
+        if self.outcomes is not None:
+            return self.tabulated().to_dense()
         going_on, termination, rewards = self.probabilities, self.termination, self.rewards
         if self.transition_rewards is not None:
             # Each outcome's total comes first, since its two parts may cancel.
@@ -259,10 +330,13 @@ class MDP:
         )
 
     def __repr__(self) -> str:
-        if not hasattr(self.probabilities, "shape"):
+        if not all(hasattr(array, "shape") for array in self.arrays.values()) or not (
+            self.outcomes or self.probabilities is not None
+        ):
             return f"MDP({self.arrays})"
-        kind = "dense" if self.next_states is None else f"{self.probabilities.shape[-1]} outcomes"
+        kind = f"{self._sizes[2]} outcomes" + " from a function" * bool(self.outcomes)
+        kind = kind if self.outcomes or self.next_states is not None else "dense"
         return (
             f"MDP({self.num_states} states, {self.num_actions} actions, {kind}, "
-            f"batch_shape={self.batch_shape}, {self.probabilities.dtype})"
+            f"batch_shape={self.batch_shape}, {self.dtype})"
         )

@@ -52,17 +52,27 @@ class Common(TypedDict, total=False):
     action_names: Names
 
 
+def ranked(name: str, rank: int) -> str:
+    """A name for an array that is not in `RANKS`, with its rank written into it."""
+    return f"{name}#{rank}"
+
+
+def rank_of(name: str, ranks: dict[str, int] = RANKS) -> int:
+    """How many trailing axes of the array called `name` belong to one member."""
+    return ranks[name] if name in ranks else int(name.rpartition("#")[2])
+
+
 def batch_shapes(arrays: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     """The leading axes of each of a model's arrays."""
     shapes = {}
     for name, array in arrays.items():
         if array is not None:
-            if array.ndim < RANKS[name]:
+            if array.ndim < rank_of(name):
                 raise ValueError(
                     f"the model's {name} lost an axis to vmap, but all members share it; "
                     "pass in_axes=mdp.vmap_axes"
                 )
-            shapes[name] = array.shape[: array.ndim - RANKS[name]]
+            shapes[name] = array.shape[: array.ndim - rank_of(name)]
     return shapes
 
 
@@ -91,10 +101,7 @@ def model_fields(
 
     arrays = _shaped(checks, probabilities, given)
     batch = common_batch(batch_shapes(arrays))
-    outcome = (*_PAIR, "next state" if next_states is None else "outcome")
-    unused = _settle_actions(checks, arrays)
-    _clean_rewards(checks, arrays, outcome, unused)
-    _clean_transitions(checks, arrays, table_name, outcome, unused)
+    clean_rows(checks, arrays, table_name, num_states)
     if "initial" in arrays:
         arrays["initial"], _ = checks.distributions("initial", arrays["initial"], ("state",))
     if checks.valid is not None:
@@ -105,6 +112,18 @@ def model_fields(
         kept = without_shared_axes(shape, batch) + array.shape[len(shape) :]
         stored[name] = to_device(array.reshape(kept), given.get(name))
     return {**stored, "state_names": state_names, "action_names": action_names}
+
+
+def clean_rows(checks: Checks, arrays: dict[str, Any], table_name: str, num_states: int) -> None:
+    """Checks the rows in `arrays`, which may be those of only some states, and cleans them."""
+    outcome = (*_PAIR, "outcome" if "next_states" in arrays else "next state")
+    unused = _settle_actions(checks, arrays)
+    _clean_rewards(checks, arrays, outcome, unused)
+    if "next_states" in arrays:
+        arrays["next_states"] = checks.indices(
+            "next_states", arrays["next_states"], num_states, outcome, per_outcome(unused)
+        )
+    _clean_transitions(checks, arrays, table_name, outcome, unused)
 
 
 def _names(argument: str, names: Names, count: int) -> tuple[Hashable, ...] | None:
@@ -200,10 +219,6 @@ def _clean_transitions(
         checks.require(ok, "termination must be from 0 to 1", _PAIR, termination, unless=unused)
         termination = replace_bad(ok, termination)
     dense = "next_states" not in arrays
-    if not dense:
-        arrays["next_states"] = checks.indices(
-            "next_states", arrays["next_states"], table.shape[-3], outcome, per_outcome(unused)
-        )
 
     def hint(position: Position) -> str:
         *member, _, action = position

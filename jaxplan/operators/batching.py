@@ -1,7 +1,8 @@
 """The scheduler: runs a kernel written for a few lanes over a whole broadcast batch.
 
 A job's arrays are a dictionary. Each has its own leading batch axes, and `RANKS` says from its
-name how many trailing axes belong to one member. What members share is never copied.
+name how many trailing axes belong to one member. What members share is never copied. A function
+model adds "outcomes", which is no array but a pytree without leaves.
 """
 
 import functools
@@ -17,6 +18,7 @@ from jax import Array
 from jaxplan.models import validate
 from jaxplan.models.checks import common_batch
 from jaxplan.models.numerics import is_traced, working_dtype
+from jaxplan.models.validate import ranked as ranked
 from jaxplan.operators.lanes import on_cpu
 from jaxplan.operators.layout import Layout
 from jaxplan.operators.threads import for_each, thread_count
@@ -37,13 +39,14 @@ _SPOKEN = {"weights": "policy", "incumbent": "initial_policy", "start_state": "s
 _TASKS_PER_THREAD = 2
 
 
-def ranked(name: str, rank: int) -> str:
-    """A name for an array that is not in `RANKS`, with its rank written into it."""
-    return f"{name}#{rank}"
-
-
 def _rank(name: str) -> int:
-    return RANKS[name] if name in RANKS else int(name.rpartition("#")[2])
+    return validate.rank_of(name, RANKS)
+
+
+def split_static(arrays: Arrays) -> tuple[Arrays, Arrays]:
+    """The entries that are arrays, and those that are not."""
+    static = {name: value for name, value in arrays.items() if name == "outcomes"}
+    return {name: array for name, array in arrays.items() if name not in static}, static
 
 
 def batch_shape(arrays: Arrays) -> tuple[int, ...]:
@@ -51,7 +54,7 @@ def batch_shape(arrays: Arrays) -> tuple[int, ...]:
     return common_batch(
         {
             _SPOKEN.get(name, name.partition("#")[0]): _own_batch(name, array)
-            for name, array in arrays.items()
+            for name, array in split_static(arrays)[0].items()
         }
     )
 
@@ -94,6 +97,7 @@ def _transformable(job: Kernel, options: Any, differentiable: bool) -> Callable[
 
     @mappable.def_vmap
     def add_batch_axis(_: int, mapped: list, arrays: Arrays) -> tuple[Arrays, Any]:
+        arrays, static = split_static(arrays)
         depths = {name: len(_own_batch(name, a)) - mapped[0][name] for name, a in arrays.items()}
         aligned = {
             name: jnp.expand_dims(array, range(1, 1 + max(depths.values()) - depths[name]))
@@ -101,7 +105,7 @@ def _transformable(job: Kernel, options: Any, differentiable: bool) -> Callable[
             else array
             for name, array in arrays.items()
         }
-        results = run_job(job, aligned, options, differentiable=differentiable)
+        results = run_job(job, aligned | static, options, differentiable=differentiable)
         return results, dict.fromkeys(results, True)
 
     function = jax.custom_jvp(lambda arrays: mappable(arrays))
@@ -189,6 +193,7 @@ def _run_chunks(
 ) -> Arrays:
     """The results of the first `count` chunks (all, if None), one member to a row."""
     batch = batch_shape(arrays)
+    arrays, static = split_static(arrays)
 
     def lanes_of(name: str, chunk: Array) -> Array:
         array, own = arrays[name], _own_batch(name, arrays[name])
@@ -208,7 +213,7 @@ def _run_chunks(
 
     @jax.jit
     def run(chunk: Array) -> Arrays:
-        results = kernel({name: lanes_of(name, chunk) for name in arrays}, options)
+        results = kernel({name: lanes_of(name, chunk) for name in arrays} | static, options)
         return {
             name: jnp.moveaxis(jnp.broadcast_to(array, array.shape[:-1] + chunk.shape), -1, 0)
             for name, array in results.items()

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxplan.models.numerics import long_sum
+from jaxplan.operators.computed import Computed
 from jaxplan.operators.lanes import LONGEST_UNROLLED, pick, total
+from jaxplan.operators.rows import Outcome, has_endings, has_outcome_rewards, sum_outcomes
 from jaxplan.operators.tables import Lists, Matrix, Table
 
 # Covers the handful of operations in a backup outside its sum over outcomes.
@@ -46,16 +47,14 @@ class Block:
     @classmethod
     def build(cls, arrays: dict[str, Array], discount: Array) -> "Block":
         """The block of a model's arrays, each with lanes as a last axis, and `discount` `[L]`."""
-        probabilities, rewards = arrays["probabilities"], arrays["rewards"]
-        ending = arrays.get("termination", jnp.zeros((1, 1, 1), rewards.dtype))
+        nothing = jnp.zeros((1, 1, 1), discount.dtype)
+        rewards, ending = arrays.get("rewards", nothing), arrays.get("termination", nothing)
         size = abs(rewards)
-        if "transition_rewards" in arrays:
-            paid = rewards[:, :, None] + arrays["transition_rewards"]
-            size = ending * size + long_sum(probabilities * abs(paid), 2)
-            rewards = ending * rewards + long_sum(probabilities * paid, 2)
-        if "done" in arrays:
-            ending = ending + long_sum(jnp.where(arrays["done"], probabilities, 0), 2)
-            probabilities = jnp.where(arrays["done"], 0, probabilities)
+        if has_outcome_rewards(arrays):
+            paid, at_stake = sum_outcomes(arrays, _payment, rewards)
+            rewards, size = ending * rewards + paid, ending * size + at_stake
+        if has_endings(arrays):
+            ending = ending + sum_outcomes(arrays, lambda o: jnp.where(o.done, o.probability, 0))
         factor = discount[None, None]
         leak = (1 - factor) + factor * ending
         if "terminal" in arrays:
@@ -64,18 +63,11 @@ class Block:
             leak = jnp.where(terminal, 1, leak)
         allowed = arrays.get("allowed", _ALL)
 
-        table: Table
-        successors = arrays.get("next_states")
-        if successors is None and probabilities.shape[-1] == 1 and len(rewards) > LONGEST_UNROLLED:
-            table = Matrix(probabilities[..., 0])
-        else:
-            table = jax.tree.map(
-                lambda a: a.transpose(1, 2, 0, 3), Lists(probabilities, successors)
-            )
+        table = _table(arrays)
         rewards, size, leak, factor, allowed = (
             array.swapaxes(0, 1) for array in (rewards, size, leak, factor, allowed)
         )
-        summed = any(name in arrays for name in ("transition_rewards", "done", "termination"))
+        summed = has_outcome_rewards(arrays) or has_endings(arrays) or "termination" in arrays
         return cls(
             table,
             rewards,
@@ -165,7 +157,7 @@ class Block:
 
     def with_counted_roundings(self) -> "Block":
         """The same block with a tighter `sum_roundings`, since adding zero is exact."""
-        if isinstance(self.table, Lists):
+        if not isinstance(self.table, Matrix):
             return self
         terms = self.table.fold(lambda p, *_: (p > 0).astype(p.dtype), None)
         spare = jnp.maximum(self.table.fold_depth - terms - 1, 0)
@@ -217,6 +209,26 @@ class Block:
         """A result of the table's, with zeros for the action that `with_stop` adds."""
         missing = len(self.rewards) - len(result)
         return jnp.pad(result, ((0, missing), (0, 0), (0, 0))) if missing else result
+
+
+def _payment(outcome: Outcome, base: Array) -> tuple[Array, Array]:
+    paid = base + outcome.reward
+    return outcome.probability * paid, outcome.probability * abs(paid)
+
+
+def _table(arrays: dict[str, Array]) -> Table:
+    if "outcomes" in arrays:
+        return Computed.build(arrays)
+    probabilities, successors = arrays["probabilities"], arrays.get("next_states")
+    if "done" in arrays:
+        probabilities = jnp.where(arrays["done"], 0, probabilities)
+    if (
+        successors is None
+        and probabilities.shape[-1] == 1
+        and len(probabilities) > LONGEST_UNROLLED
+    ):
+        return Matrix(probabilities[..., 0])
+    return jax.tree.map(lambda a: a.transpose(1, 2, 0, 3), Lists(probabilities, successors))
 
 
 def finite_part(values: Array) -> Array:

@@ -2,8 +2,7 @@
 
 import dataclasses
 import math
-
-from jax import Array
+from typing import Any
 
 from jaxplan.models.validate import RANKS
 from jaxplan.operators.lanes import LONGEST_UNROLLED, on_cpu
@@ -29,7 +28,14 @@ class Layout:
     shared: tuple[str, ...] = ()
 
 
-def choose_layout(arrays: dict[str, Array], members: int, products: bool) -> Layout:
+def model_sizes(arrays: dict[str, Any]) -> tuple[int, int, int]:
+    """S, A and K of a model whose `arrays` have batch axes first."""
+    if "outcomes" in arrays:
+        return arrays["outcomes"].sizes
+    return arrays["probabilities"].shape[-RANKS["probabilities"] :]
+
+
+def choose_layout(arrays: dict[str, Any], members: int, products: bool) -> Layout:
     """The layout for a model's `arrays`.
 
     On a CPU, members go one at a time, so that none waits for another, unless they are so small
@@ -41,12 +47,14 @@ def choose_layout(arrays: dict[str, Array], members: int, products: bool) -> Lay
         members: the size of the batch.
         products: whether the kernel can serve lanes that share a dense table, as a `Matrix`.
     """
-    table = arrays["probabilities"]
-    states, actions, outcomes = table.shape[-RANKS["probabilities"] :]
+    states, actions, outcomes = model_sizes(arrays)
     entries = states * actions * outcomes
+    if "outcomes" in arrays:
+        # One member at a time, whose chunks of states already fill the machine.
+        return Layout(1, 0)
     if states <= LONGEST_UNROLLED and on_cpu():
         return Layout(max(1, min(_MOST_CPU_LANES, _CACHED_ENTRIES // entries)), entries)
-    tables = math.prod(table.shape[:-3])
+    tables = math.prod(arrays["probabilities"].shape[:-3])
     if "next_states" not in arrays and states > LONGEST_UNROLLED and tables < members:
         if not products:
             return Layout(1, entries)

@@ -9,10 +9,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxplan.operators.block import Block
+from jaxplan.operators.computed import Computed
 from jaxplan.operators.elimination import solve_directly
 from jaxplan.operators.krylov import solve_iteratively
-from jaxplan.operators.lanes import LONGEST_UNROLLED, largest, total
-from jaxplan.operators.tables import Lists, Table
+from jaxplan.operators.lanes import LONGEST_UNROLLED, largest
+from jaxplan.operators.tables import Lists, Matrix, Table
 
 ROUNDS = 11
 
@@ -23,10 +24,9 @@ _ROUNDS_BEFORE_FALLBACK = 5
 
 def is_direct(block: Block, guarded: bool = False) -> bool:
     """Whether `solve_chain` eliminates, and so ignores its limits on effort."""
-    sparse = isinstance(block.table, Lists) and block.table.successors is not None
-    return not sparse or block.shape[1] <= (
-        _LARGEST_GUARDED_DIRECT if guarded else LONGEST_UNROLLED
-    )
+    table = block.table
+    dense = isinstance(table, Matrix) or (isinstance(table, Lists) and table.successors is None)
+    return dense or block.shape[1] <= (_LARGEST_GUARDED_DIRECT if guarded else LONGEST_UNROLLED)
 
 
 def solve_chain(
@@ -80,15 +80,21 @@ def solve_chain(
 
 def push(table: Table | Block) -> Callable[[Array], Array]:
     """The transpose of one action's expectation: it moves mass from states to their successors."""
+    if isinstance(table, Computed):
+        return table.push
+    if isinstance(table, Block) and isinstance(computed := table.table, Computed):
+        return lambda mass: computed.push(table.factor[0] * mass)
     return lambda mass: jax.vjp(lambda values: table.expect(values)[0], mass)[1](mass)[0]
 
 
-def _without_long_stays(table: Table, leak: Array) -> tuple[Lists, Array]:
+def _without_long_stays(table: Table, leak: Array) -> tuple[Table, Array]:
     """The discounted table with each long stay in a state made one step, and the exit rate."""
-    assert isinstance(table, Lists)
-    stays = table.successors == jnp.arange(table.shape[1], dtype=jnp.int32)[:, None]
-    leaving = leak + total(jnp.where(stays, 0, table.probabilities)[0])
+    states = jnp.arange(table.shape[1], dtype=jnp.int32)[:, None]
+    leaving = leak + table.fold(lambda p, there, here: p * (there != here), states, states)[0]
     sticky = leaving < 0.02
     leaving = jnp.where(sticky, leaving, 1)
-    probabilities = jnp.where(stays & sticky, 0, table.probabilities) / leaving
-    return Lists(probabilities, table.successors), leaving
+    return table.rewritten(_skip_stay, (sticky, leaving)), leaving
+
+
+def _skip_stay(probability: Array, stays: Array, own: tuple[Array, Array]) -> Array:
+    return jnp.where(stays & own[0], 0, probability) / own[1]

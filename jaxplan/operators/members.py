@@ -5,18 +5,23 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxplan.operators.batching import Arrays
+from jaxplan.operators.batching import Arrays, split_static
 from jaxplan.operators.single_kernel import single_kernel
 
 
 def over_lanes(
-    function: Callable[[Arrays], Arrays], arrays: Arrays, sequential: bool = False
+    member: Callable[[Arrays], Arrays], arrays: Arrays, sequential: bool = False
 ) -> Arrays:
-    """`function` of each lane of `arrays`, with lanes last.
+    """`member` of each lane of `arrays`, with lanes last.
 
     Lanes run side by side under `vmap`. If `sequential`, they run in turn where `single_kernel` can
-    compile `function`, which must then return a "status".
+    compile `member`, which must then return a "status".
     """
+    arrays, static = split_static(arrays)
+
+    def function(own: Arrays) -> Arrays:
+        return member(own | static)
+
     first = {name: array[..., 0] for name, array in arrays.items()}
     own = {name: array for name, array in arrays.items() if array.shape[-1] > 1}
     if sequential and (kernel := single_kernel(function, first)):

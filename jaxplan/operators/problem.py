@@ -24,12 +24,14 @@ class Problem:
         if not isinstance(mdp, MDP):
             raise ValueError(f"mdp must be a jaxplan.MDP; found {type(mdp).__name__}")
         self.mdp = mdp
-        self.dtype = np.dtype(mdp.probabilities.dtype)
+        self.dtype = mdp.dtype
         if self.dtype.itemsize > working_dtype().itemsize:
             raise ValueError("mdp was built in float64, which is not enabled here")
         self.checks = Checks(mdp.state_names, mdp.action_names)
         self.checks.valid = mdp.valid
         self.added: Arrays = {k: v for k, v in mdp.arrays.items() if k not in ("initial", "valid")}
+        if mdp.outcomes is not None:
+            self.added["outcomes"] = mdp.outcomes
         self.number("discount", discount, "from 0 to 1", 1)
 
     @property
@@ -105,7 +107,7 @@ class Problem:
         self.added[key] = policy
         if self.mdp.allowed is not None:
             batch_shape(self.added)
-            taken = policy[..., None] == np.arange(self.mdp.num_actions)
+            taken = policy[..., None] == np.arange(self.mdp.num_actions, dtype=np.int32)
             ok = (taken & _local(self.mdp.allowed, taken)).any(-1)
             unless = None if self.mdp.terminal is None else _local(self.mdp.terminal, ok)
             problem = f"{name} holds an action that is not allowed"

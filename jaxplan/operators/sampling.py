@@ -177,6 +177,13 @@ class TableSampler:
         return entry(self.arrays["spent"], state) if "spent" in self.arrays else jnp.asarray(False)
 
 
+def is_idle(rows: dict[str, Array], states: Array) -> Array:
+    """Whether each outcome of `states` is impossible, or stays there and pays nothing."""
+    successors = rows.get("next_states", jnp.arange(rows["probabilities"].shape[-1]))
+    eventful = (successors != states) | (rows.get("transition_rewards", 0) != 0)
+    return ~(eventful & (rows["probabilities"] > 0))
+
+
 @jax.jit
 def sampling_tables(arrays: dict[str, Array]) -> tuple[Array, Array]:
     """A batched model's `thresholds` `[..., S, A, K]`, and its spent states `[..., S]`.
@@ -185,9 +192,7 @@ def sampling_tables(arrays: dict[str, Array]) -> tuple[Array, Array]:
     """
     probabilities = arrays["probabilities"]
     states = jnp.arange(probabilities.shape[-3])
-    successors = arrays.get("next_states", states)
-    eventful = (successors != states[:, None, None]) | (arrays.get("transition_rewards", 0) != 0)
-    eventful = (eventful & (probabilities > 0)).any(-1) | (arrays["rewards"] != 0)
+    eventful = ~is_idle(arrays, states[:, None, None]).all(-1) | (arrays["rewards"] != 0)
     spent = ~(eventful & arrays.get("allowed", True)).any(-1) | arrays.get("terminal", False)
     if "termination" in arrays:
         ending = arrays["termination"][..., None]

@@ -1,4 +1,4 @@
-"""The expectation over successors, for the two ways of holding transition probabilities.
+"""The expectation over successors, for each way of holding transition probabilities.
 
 Members lie side by side along a last axis of L lanes, which has length 1 in an array that they
 share. Values are `[S, L]` and results `[A, S, L]`.
@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +19,42 @@ from jaxplan.operators.lanes import LONGEST_UNROLLED, pick, total
 
 # (probability, the successor's values, the state's own values) -> what to combine over outcomes
 Term = Callable[[Array, Any, Any], Any]
+# (probability, whether the successor is the state itself, the state's own values) -> probability
+Rule = Callable[[Array, Array, Any], Array]
 
 _LIST_BLOCK = 8
 _LONGEST_FLOAT32_PRODUCT = 512
+
+
+class Table(Protocol):
+    """The outcomes that do not end the episode. `Lists` says what each method does."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+    @property
+    def product_depth(self) -> int: ...
+    @property
+    def fold_depth(self) -> int: ...
+    def expect(self, values: Array) -> Array: ...
+    def fold(self, term: Term, values: Any, own: Any = ..., combine: Callable = ...) -> Any: ...
+    def follow(self, policy: Array) -> "Table": ...
+    def mix(self, weights: Array) -> "Table": ...
+    def scaled(self, factors: Array) -> "Table": ...
+    def rewritten(self, rule: Rule, own: Any) -> "Table": ...
+    def square(self) -> Array: ...
+
+
+def look_up(arrays: Any, index: Array) -> Any:
+    """The rows at `index` of each array in a pytree. A single row stands for all."""
+
+    def rows(array: Array) -> Array:
+        if len(array) == 1:
+            return jnp.broadcast_to(array[0], jnp.shape(index) + array.shape[1:])
+        return (
+            jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        )
+
+    return jax.tree.map(rows, arrays)
 
 
 def _combine_blocks(block: Callable[[Any], Any], count: int, combine: Callable) -> Any:
@@ -53,7 +86,11 @@ class Lists:
     @property
     def product_depth(self) -> int:
         """The most roundings that a term meets in `expect`."""
-        width = self.probabilities.shape[1]
+        return self.depth(self.probabilities.shape[1])
+
+    @staticmethod
+    def depth(width: int) -> int:
+        """The most roundings in a sum of `width` outcomes, by `fold` or by `long_sum`."""
         return max(sum_depth(width), min(width, _LIST_BLOCK + math.ceil(width / _LIST_BLOCK)))
 
     @property
@@ -111,6 +148,12 @@ class Lists:
     def scaled(self, factors: Array) -> "Lists":
         """Each state's rows times its entry in `factors` `[S, L]`."""
         return Lists(self.probabilities * factors, self.successors)
+
+    def rewritten(self, rule: Rule, own: Any) -> "Lists":
+        """The table with the probabilities that `rule` gives. `own` is a pytree of `[S, L]`."""
+        states = jnp.arange(self.shape[1], dtype=jnp.int32)[:, None]
+        stays = (states[:, None] if self.successors is None else self.successors) == states
+        return Lists(rule(self.probabilities, stays, own), self.successors)
 
     def square(self) -> Array:
         """`[S, S, L]`, the first action's probability from each state to each."""
@@ -215,9 +258,11 @@ class Matrix:
         """Each state's rows times its entry in `factors` `[S, 1]`."""
         return Matrix(self.probabilities * factors[..., None])
 
+    def rewritten(self, rule: Rule, own: Any) -> "Matrix":
+        """The table with the probabilities that `rule` gives. `own` is a pytree of `[S, 1]`."""
+        stays = jnp.eye(self.shape[1], dtype=bool)[:, None]
+        return Matrix(rule(self.probabilities, stays, jax.tree.map(lambda v: v[..., None], own)))
+
     def square(self) -> Array:
         """`[S, S, 1]`, the first action's probability from each state to each."""
         return self.probabilities[:, 0, :, None]
-
-
-Table = Lists | Matrix

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxplan.models.carried import Carried
 from jaxplan.models.status import Status
 from jaxplan.operators.batching import Arrays
+from jaxplan.operators.computed_sampling import ComputedSampler
 from jaxplan.operators.sampling import (
     FunctionSampler,
     Noise,
@@ -19,7 +21,6 @@ from jaxplan.operators.sampling import (
     draw_among,
     entry,
 )
-from jaxplan.tasks.functions import Carried
 
 NEGLIGIBLE_WEIGHT = 1e-6
 EPISODE_CAP = 100_000
@@ -70,6 +71,9 @@ class Member:
                 mask and (lambda state: mask(params, state)),
                 self.dtype,
             )
+        elif "outcomes" in arrays:
+            self.state = self.arrays["start_state"]
+            self.sampler = ComputedSampler(arrays | self.arrays, arrays["outcomes"])
         else:
             self.state, self.sampler = self.arrays["start_state"], TableSampler(self.arrays)
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxplan.models.carried import Carried, carry
 from jaxplan.models.checks import Checks, as_numbers
 from jaxplan.models.keys import typed_keys
 from jaxplan.models.mdp import MDP
@@ -16,12 +17,12 @@ from jaxplan.models.simulator import Simulator
 from jaxplan.models.status import Status
 from jaxplan.operators.batching import Arrays, batch_shape, map_members, ranked, run_job
 from jaxplan.operators.bits import key_words
+from jaxplan.operators.computed_sampling import survey
 from jaxplan.operators.lanes import on_cpu
 from jaxplan.operators.layout import Layout
 from jaxplan.operators.members import over_lanes
 from jaxplan.operators.problem import Problem, blank_invalid
 from jaxplan.operators.sampling import sampling_tables, thresholds
-from jaxplan.tasks.functions import Carried, carry
 from jaxplan.tasks.member import Member, Parts
 
 # (one member, hashable options) -> its results, with a "status"
@@ -54,9 +55,14 @@ class Task(Problem):
         state = as_numbers("state", state)
         self.added["start_state"] = self.checks.indices("state", state, mdp.num_states, ())
         self._state: Any = jax.ShapeDtypeStruct((), jnp.int32)
-        table, spent, least_ending = _tables(mdp.arrays)
-        del self.added["probabilities"]
-        self.added |= {ranked("thresholds", 3): table, ranked("least_ending", 0): least_ending}
+        if mdp.outcomes is None:
+            table, spent, least_ending = _tables(mdp.arrays)
+            del self.added["probabilities"]
+            self.added[ranked("thresholds", 3)] = table
+        else:
+            names = ("outcomes", "allowed", *mdp.outcomes.names)
+            spent, least_ending = survey({k: v for k, v in self.added.items() if k in names})
+        self.added[ranked("least_ending", 0)] = least_ending
         if is_traced(spent) or np.asarray(spent).any():
             self.added[ranked("spent", 1)] = spent
 
@@ -118,7 +124,7 @@ class Task(Problem):
 
     def expectations(self) -> None:
         """Adds what the sampler's `expected` needs. The model must be an `MDP`."""
-        self.added["probabilities"] = self.mdp.probabilities
+        self.added |= {k: v for k, v in self.mdp.arrays.items() if k.endswith("probabilities")}
 
     def horizon(self, value: Any) -> None:
         """Adds the most steps of an episode, for `Member.step_limit`, unless it is None."""
@@ -153,7 +159,10 @@ class Task(Problem):
         parts = Parts(
             self.model.num_actions, tuple(self._trees.items()), tuple(self._functions.items())
         )
-        if any(function.calls_lapack for function in self._functions.values()):
+        functions = [*self._functions.values()]
+        if "outcomes" in self.added:
+            functions.append(self.added["outcomes"].function)
+        if any(function.calls_lapack for function in functions):
             # Batched LAPACK calls from several threads can deadlock, so ask for no threads.
             work = 0
         job = _Job(planner, options, parts, Layout(lanes, work), sequential)
