@@ -20,7 +20,7 @@ from jax import Array
 
 from jaxplan.exact.refine import Refined, refine
 from jaxplan.operators.block import Block
-from jaxplan.operators.greedy import greedy
+from jaxplan.operators.greedy import action_gap, greedy
 from jaxplan.operators.lanes import chosen, every, largest, pick, smallest, some, where_lanes
 from jaxplan.operators.reach import fixed_point
 
@@ -30,11 +30,31 @@ _HEADROOM = 1e-3
 
 
 class Certified(NamedTuple):
-    """A solution, each state's `error` bound and a lower bound on its `scale`."""
+    """A solution, with no array as large as the model's pairs.
 
-    solution: Refined
+    Attributes:
+        values, policy, iterations, settled: as in `Refined`.
+        action_gap: `[S, L]`, among the model's own actions.
+        error: `[S, L]`, each state's bound.
+        scale: `[S, L]`, a lower bound on each state's scale.
+    """
+
+    values: tuple[Array, Array]
+    policy: Array
+    iterations: Array
+    settled: Array
+    action_gap: Array
     error: Array
     scale: Array
+
+
+class _Carry(NamedTuple):
+    """The next problem, which overwrites the last since its arrays can be very large."""
+
+    job: Array
+    rewards: Array
+    allowed: Array
+    known: Certified
 
 
 def certify(
@@ -71,24 +91,18 @@ def certify(
     def meets_tolerance(state: Certified) -> Array:
         return every(state.error <= atol + rtol * state.scale)
 
-    def run_next(carry: tuple[Array, Certified]) -> tuple[Array, Certified]:
-        job, state = carry
-        known = state.solution
-        on_policy = chosen(known.policy, block.shape[0])
-        excess = _excess(known, on_policy)
-        rivals = block.allowed & (on_policy | ~endless)
-        tied = rivals & (on_policy | (excess >= 0))
+    def run_next(carry: _Carry) -> _Carry:
+        job, rewards, allowed, known = carry
         # A floor spares an iterative solver from chasing residuals that no longer matter.
         floor = tolerance / 64
 
         def by_job(*choices: Array | float) -> Array:
             return jax.lax.select_n(job, *jnp.broadcast_arrays(*map(jnp.asarray, choices)))
 
-        size = by_job(block.size, abs(excess), block.size)
-        rewards = by_job(block.rewards, excess, block.size)
+        size = by_job(block.size, abs(rewards), block.size)
         zero = jnp.zeros((), values.dtype)
         result = refine(
-            block.replace(rewards=rewards, size=size, allowed=by_job(block.allowed, rivals, tied)),
+            block.replace(rewards=rewards, size=size, allowed=allowed),
             by_job(values, zero, zero),
             known.policy,
             tolerance=by_job(tolerance, *(pick(size, known.policy) / 16 + f for f in (floor, 0))),
@@ -105,26 +119,31 @@ def certify(
         above = every(every(result.advantages + result.error <= 0))
         envelope = (found + left_over + abs(known.values[1])) * (1 + _HEADROOM)
         below = every(pick(result.advantages - result.error, result.policy) >= 0)
-        tighter = Certified(
-            known,
-            jnp.where(above & (job == _ENVELOPE), jnp.minimum(state.error, envelope), state.error),
-            jnp.where(below & (job == _SCALE), jnp.maximum(state.scale, found), state.scale),
+        tighter = known._replace(
+            error=jnp.where(
+                above & (job == _ENVELOPE), jnp.minimum(known.error, envelope), known.error
+            ),
+            scale=jnp.where(below & (job == _SCALE), jnp.maximum(known.scale, found), known.scale),
         )
-        state = where_lanes(job == _VALUES, _first_bounds(block, result), tighter)
-        scale = jnp.fmax(state.scale, abs(state.solution.values[0]) - state.error)
-        return job + 1, state._replace(scale=scale)
+        excess = jnp.where(job == _VALUES, _excess(result), block.size)
+        state = where_lanes(job == _VALUES, _first_bounds(block, result, excess), tighter)
+        scale = jnp.fmax(state.scale, abs(state.values[0]) - state.error)
+        # The envelope is over the policy and its rivals, and the scale over those that tie.
+        rivals = jnp.where(job == _VALUES, ~endless, rewards >= 0)
+        allowed &= chosen(state.policy, block.shape[0]) | rivals
+        return _Carry(job + 1, excess, allowed, state._replace(scale=scale))
 
-    def unfinished(carry: tuple[Array, Certified]) -> Array:
-        job, state = carry
+    def unfinished(carry: _Carry) -> Array:
+        job, state = carry.job, carry.known
         hopeful = (job == _ENVELOPE) | ((job == _SCALE) & every(state.error < jnp.inf))
         return (job == _VALUES) | (hopeful & ~meets_tolerance(state)).any()
 
-    pairs = jnp.zeros(block.shape, values.dtype)
     lanes = jnp.zeros(block.shape[-1], jnp.int32)
-    blank = Refined((values, values), policy, pairs, pairs, policy < 0, policy, lanes, lanes > 0)
-    start = (jnp.int32(_VALUES), Certified(blank, values, values))
-    state = jax.lax.while_loop(unfinished, run_next, start)[1]
-    return state, meets_tolerance(state) & (state.solution.settled | ~endless)
+    blank = Certified((values, values), policy, lanes, lanes > 0, values, values, values)
+    pairs = (jnp.broadcast_to(array, block.shape) for array in (block.rewards, block.allowed))
+    start = _Carry._make([jnp.int32(_VALUES), *pairs, blank])
+    state = jax.lax.while_loop(unfinished, run_next, start).known
+    return state, meets_tolerance(state) & (state.settled | ~endless)
 
 
 def _break_ties(block: Block, solution: Refined, preferred: Array | None) -> Array:
@@ -142,18 +161,20 @@ def _break_ties(block: Block, solution: Refined, preferred: Array | None) -> Arr
     return jnp.where(acyclic, first, solution.policy)
 
 
-def _excess(solution: Refined, on_policy: Array) -> Array:
+def _excess(solution: Refined) -> Array:
     """The envelope's rewards. They are finite, and meaningless where an action is not allowed."""
     advantages = jnp.where(solution.advantages == -jnp.inf, 0, solution.advantages)
+    on_policy = chosen(solution.policy, len(advantages))
     return jnp.where(on_policy, abs(advantages), advantages) + solution.error
 
 
-def _first_bounds(block: Block, solution: Refined) -> Certified:
+def _first_bounds(block: Block, solution: Refined, excess: Array) -> Certified:
     """The bounds that need no further solve: one envelope for all states, and one step's scale."""
-    excess = _excess(solution, chosen(solution.policy, block.shape[0]))
     matters = block.allowed & ~(excess <= 0)
     envelope = largest(largest(jnp.where(matters, excess / block.leak, 0)))
     error = (envelope + abs(solution.values[1])) * (1 + _HEADROOM)
     error = jnp.where(some(jnp.isnan(error)), jnp.inf, error)
     scale = jnp.broadcast_to(pick(block.size, solution.policy), error.shape)
-    return Certified(solution, error, scale)
+    gap = action_gap(solution.advantages[: block.table.shape[0]])
+    found = solution.values, solution.policy, solution.iterations, solution.settled
+    return Certified(*found, gap, error, scale)

@@ -4,13 +4,15 @@ Values are held as two floats and every step solves for the change that the resi
 the result is not limited by the rounding of the values or by the accuracy of one linear solve.
 """
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxplan.operators.block import Block, add_exactly
+from jaxplan.operators.computed import Computed
 from jaxplan.operators.greedy import greedy
 from jaxplan.operators.lanes import every, largest, pick, smallest, some, where_lanes
 from jaxplan.operators.linear import ROUNDS, solve_chain
@@ -52,6 +54,23 @@ class _State(NamedTuple):
     active: Array
 
 
+class _Judged(NamedTuple):
+    """An advantage with its bias, the `slack` that it is allowed, and its range within that."""
+
+    residual: Array
+    slack: Array
+    least: Array
+    most: Array
+
+
+def _judge(
+    tolerance: Any, height: Array, bias: Any, advantages: Array, error: Array, stake: Array
+) -> _Judged:
+    slack = tolerance + stake * height + error
+    least, most = (advantages + (bias * error + (bias + side) * slack) for side in (-1, 1))
+    return _Judged(advantages + bias * (slack + error), slack, least, most)
+
+
 def refine(
     block: Block,
     values: Array,
@@ -84,30 +103,43 @@ def refine(
     # What two floats can resolve. It is kept small where a tiny leak would multiply it.
     resolution = unit**2 * jnp.where(no_leak | (bias != 0), 64, 4).astype(values.dtype)
 
+    # Where memory is short, the advantages are computed once more instead of being carried.
+    lean = isinstance(block.table, Computed)
+
+    def measure(values: tuple[Array, Array]) -> tuple[Array, Array]:
+        advantages, error = block.advantages(values)
+        # Numbers below `tiny` are flushed to zero, except in a state where all is exactly zero.
+        flushed = jnp.where((abs(values[0]) > 0) | (block.size > 0), tiny * block.sum_roundings, 0)
+        return advantages, error + flushed
+
     def body(state: _State) -> _State:
         old = state.result
-        advantages, error = block.advantages(old.values)
+        advantages, error = measure(old.values)
         height = abs(old.values[0])
-        # Numbers below `tiny` are flushed to zero, except in a state where all is exactly zero.
-        error += jnp.where((height > 0) | (block.size > 0), tiny * block.sum_roundings, 0)
-        slack = tolerance + (_SHARE_OF_VALUE * share * block.leak + resolution) * height + error
-        residuals = advantages + bias * (slack + error)
-        own, own_slack = pick(residuals, old.policy), pick(slack, old.policy)
-        over, under = (advantages + (bias * error + (bias + side) * slack) for side in (-1, 1))
-        level = (pick(over, old.policy) <= 0) & (pick(under, old.policy) >= 0)
+        stake = _SHARE_OF_VALUE * share * block.leak + resolution
+        judge = functools.partial(_judge, tolerance, height, bias)
+
+        def under(policy: Array) -> _Judged:
+            # Picking first spares several arrays as large as the pairs.
+            return judge(*(pick(array, policy) for array in (advantages, error, stake)))
+
+        current = under(old.policy)
+        own, own_slack = current.residual, current.slack
+        level = (current.least <= 0) & (current.most >= 0)
         evaluated = every(level)
 
         # Where nothing leaks, what is left in the values can pass for an advantage.
         doubt = jnp.where(no_leak & (bias == 0), 256 * unit**2 * height, 0)
-        best = greedy(over - doubt)
-        gain = pick(over - doubt, best) - jnp.where(level, 0, own)
+        sure = judge(advantages, error, stake).least - doubt
+        best = greedy(sure)
+        gain = pick(sure, best) - jnp.where(level, 0, own)
         # Switching on rough values is faster, but it can close loops and need not come to an end.
         careful = some(some(no_leak)) | (old.iterations > states + 64)
         switch = (gain > 0) & ~old.looping & (evaluated | ~careful) & state.active
         policy = jnp.where(switch, best, old.policy)
         looping, loop_policy = old.looping, old.loop_policy
         if may_loop:
-            strength = gain / (pick(slack + doubt, best) + tiny)
+            strength = gain / (under(best).slack + pick(doubt, best) + tiny)
             policy, trapped = _open_loops(block, old.policy, policy, strength, find_loops)
             if find_loops:
                 looping, loop_policy = looping | trapped, jnp.where(trapped, policy, loop_policy)
@@ -124,15 +156,17 @@ def refine(
         active &= every(jnp.isfinite(own))
         policy = jnp.where(active, policy, old.policy)
 
+        # Solving for mere rounding would keep disturbing the states that have less of it.
+        taken = under(policy)
+        wanted = jnp.where(abs(taken.residual) > pick(error, policy) / 4, taken.residual, 0)
+
         def step() -> tuple[Array, Array]:
             chain = block.follow(policy)
             thorough = (active & (~changed | (old.iterations % 8 == 7))).any()
-            # Solving for mere rounding would keep disturbing the states that have less of it.
-            wanted = pick(jnp.where(abs(residuals) > error / 4, residuals, 0), policy)
             change = solve_chain(
                 chain,
                 wanted,
-                jnp.where(active, pick(slack, policy) / 2 + tiny, jnp.inf),
+                jnp.where(active, taken.slack / 2 + tiny, jnp.inf),
                 rounds=jnp.where(thorough, ROUNDS, 0),
                 guarded=True,
             )
@@ -144,15 +178,20 @@ def refine(
         values = jax.lax.cond(active.any(), step, lambda: old.values)
         iterations = old.iterations + active
         settled = jnp.where(state.active, settled, old.settled)
-        new = Refined(values, policy, advantages, error, looping, loop_policy, iterations, settled)
+        kept = (pairs, pairs) if lean else (advantages, error)
+        new = Refined(values, policy, *kept, looping, loop_policy, iterations, settled)
         return _State(new, least_excess, idle, active)
 
-    pairs = jnp.zeros(block.shape, values.dtype)
+    pairs = jnp.zeros(() if lean else block.shape, values.dtype)
     count, no = jnp.zeros(lanes, jnp.int32), jnp.zeros(lanes, bool)
     nowhere = jnp.zeros(values.shape, bool)
     start = Refined((values, 0 * values), policy, pairs, pairs, nowhere, policy, count, no)
     state = _State(start, jnp.full(lanes, jnp.inf, values.dtype), count, ~no)
-    return jax.lax.while_loop(lambda state: state.active.any(), body, state).result
+    result = jax.lax.while_loop(lambda state: state.active.any(), body, state).result
+    if lean:
+        advantages, error = measure(result.values)
+        return result._replace(advantages=advantages, error=error)
+    return result
 
 
 def _open_loops(

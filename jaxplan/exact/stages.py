@@ -108,7 +108,7 @@ def _first_stage(arrays: Arrays, method: Method) -> Arrays:
 def _second_stage(arrays: Arrays, hazards: _Hazards) -> Arrays:
     whole = block_of(arrays)
     block = under_policy(whole, arrays).with_counted_roundings()
-    shape, actions = block.shape[1:], block.shape[0]
+    shape = block.shape[1:]
     values = jnp.broadcast_to(finite_part(arrays["values"]), shape)
     values = jnp.where(abs(values) > 2 * arrays["error_bound"], values, 0)
     policy = jnp.broadcast_to(arrays[_FIRST_POLICY], shape)
@@ -120,7 +120,7 @@ def _second_stage(arrays: Arrays, hazards: _Hazards) -> Arrays:
         states = undiscounted.sort_states(block, values, policy, hazards.paying)
         finite_block, policy = block.replace(allowed=states.allowed), states.policy
         values = jnp.where(states.limits == 0, values, 0)
-    (solution, error, _), converged = certify(
+    solution, converged = certify(
         finite_block,
         values,
         policy,
@@ -130,7 +130,8 @@ def _second_stage(arrays: Arrays, hazards: _Hazards) -> Arrays:
         avoidable=None if states is None else states.avoidable,
         preferred=arrays.get("incumbent"),
     )
-    values, policy, scores = solution.values[0], solution.policy, solution.advantages
+    values, policy, error = solution.values[0], solution.policy, solution.error
+    gap = solution.action_gap
     capped = solution.iterations >= limit
     status, bound = _status(converged, capped), largest(error)
     if states is not None:
@@ -142,12 +143,12 @@ def _second_stage(arrays: Arrays, hazards: _Hazards) -> Arrays:
         bound = jnp.where(doubtful, jnp.inf, bound)
         unbounded = some(states.limits != 0) & ~doubtful
         status = jnp.where(unbounded, int(Status.UNBOUNDED), _status(converged & ~doubtful, capped))
-        scores = jnp.where(states.limits == 0, scores[:actions], jnp.nan)
+        gap = jnp.where(states.limits == 0, gap, jnp.nan)
     following = "policy" in arrays or "weights" in arrays
     return {
         "values": values,
         "policy": policy,
-        "action_gap": _gap(whole, values) if following else action_gap(scores),
+        "action_gap": _gap(whole, values) if following else gap,
         "error_bound": bound,
         "iterations": arrays["iterations"] + solution.iterations,
         "status": status,

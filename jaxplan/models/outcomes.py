@@ -15,6 +15,8 @@ from jaxplan.models.numerics import long_sum
 # A chunk has to outweigh the cost of dispatching it, and on a CPU to stay in cache.
 _CPU_CHUNK_ENTRIES = 2**18
 _ACCELERATOR_CHUNK_ENTRIES = 2**24
+# Sums over long rows are vectorised across states.
+_FEWEST_STATES = 16
 
 
 class Row(NamedTuple):
@@ -123,5 +125,6 @@ def map_chunks(
 
 def _chunk_length(num_states: int, entries: int) -> int:
     most = _CPU_CHUNK_ENTRIES if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK_ENTRIES
-    chunks = -(-num_states // max(1, most // entries))
+    length = max(most // entries, min(_FEWEST_STATES, _ACCELERATOR_CHUNK_ENTRIES // entries), 1)
+    chunks = -(-num_states // length)
     return -(-num_states // chunks)

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxplan.models.numerics import long_sum
 from jaxplan.models.outcomes import Outcomes, Row, fold_chunks, map_chunks
 from jaxplan.operators.lanes import largest, total
 from jaxplan.operators.tables import Lists, Rule, Term, look_up
@@ -77,38 +76,28 @@ class Computed:
 
     def fold(self, term: Term, values: Any, own: Any = None, combine: Callable = jnp.add) -> Any:
         """`term` combined over each pair's outcomes. `values` and `own` are pytrees of `[S, L]`."""
-        adding = combine is jnp.add
-
-        def pair(state: Array, action: Array) -> Any:
-            probabilities, successors = self._moves(state, action)
-            terms = term(probabilities[:, None], look_up(values, successors), look_up(own, state))
-            return jax.tree.map(lambda part: long_sum(part, 0) if adding else part.max(0), terms)
+        across_actions = total if combine is jnp.add else largest
 
         def chunk(states: Array) -> Any:
-            results = self._pairs(pair, states)
+            results = self._chunk(states).fold(term, values, look_up(own, states), combine)
             if self.weights is None:
                 return results
-            return jax.tree.map(lambda part: (total if adding else largest)(part)[None], results)
+            return jax.tree.map(lambda part: across_actions(part)[None], results)
 
         return map_chunks(chunk, self.shape[1], self._entries, axis=1)
 
-    def map_rows(self, function: Callable[[Row, Array, Array], Any]) -> Any:
-        """`function(row, state, action)` for every pair: `[A, S, ...]`."""
-
-        def pair(state: Array, action: Array) -> Any:
-            return function(self.outcomes.row(self.params, state, action), state, action)
-
-        return map_chunks(functools.partial(self._pairs, pair), self.shape[1], self._entries, 1)
+    def map_rows(self, function: Callable[[Row, Array], Any]) -> Any:
+        """`function(rows, states)`, from `[A, K, states, 1]` to `[A, states, L]`, for all states."""
+        return map_chunks(lambda s: function(self._rows(s), s), self.shape[1], self._entries, 1)
 
     def accumulate(self, add: Callable[[Any, Array, Array, Array], Any], start: Any) -> Any:
         """Carries `start` through `add(carry, probabilities, states, successors)` for all moves."""
 
         def chunk(carry: Any, states: Array, fresh: Array) -> Any:
-            probabilities, successors = self._pairs(self._moves, states)
-            origins = jnp.broadcast_to(states[:, None], successors.shape)
+            probabilities, successors = (a[..., 0] for a in jax.tree.leaves(self._chunk(states)))
             # The barrier has every use of a probability see the same rounding of it.
-            counted = jax.lax.optimization_barrier(jnp.where(fresh[:, None], probabilities, 0))
-            return add(carry, counted, origins, successors)
+            counted = jax.lax.optimization_barrier(jnp.where(fresh, probabilities, 0))
+            return add(carry, counted, jnp.broadcast_to(states, successors.shape), successors)
 
         return fold_chunks(chunk, start, self.shape[1], self._entries)
 
@@ -131,11 +120,7 @@ class Computed:
         states = self.shape[1]
         if self.weights is not None or states * followed._entries > MOST_KEPT_ENTRIES:
             return followed
-
-        def chunk(states: Array) -> Any:
-            return [part.swapaxes(1, 2) for part in followed._pairs(followed._moves, states)]
-
-        return Lists(*(a[..., None] for a in map_chunks(chunk, states, followed._entries, 2)))
+        return map_chunks(followed._chunk, states, followed._entries, axis=2)
 
     def mix(self, weights: Array) -> "Computed":
         """One action that draws among the others with `weights` `[A, S, 1]`."""
@@ -151,22 +136,26 @@ class Computed:
         """The table with the probabilities that `rule` gives."""
         return dataclasses.replace(self, operands=(*self.operands, own), rules=(*self.rules, rule))
 
-    def _moves(self, state: Array, action: Array) -> tuple[Array, Array]:
-        """The probabilities and successors `[K]` of the outcomes that go on."""
-        row = self.outcomes.row(self.params, state, action)
-        probabilities = jnp.where(row.done, 0, row.probabilities)
+    def _chunk(self, states: Array) -> Lists:
+        """The table of some states, with its actions still apart after `mix`."""
+        rows = self._rows(states)
+        probabilities = jnp.where(rows.done, 0, rows.probabilities)
         if self.weights is not None:
-            probabilities *= look_up(look_up(self.weights.T, state), action)
+            probabilities *= look_up(self.weights.T, states).T[:, None, :, None]
+        stays = rows.next_states == states[:, None]
         for rule, own in zip(self.rules, self.operands, strict=True):
-            probabilities = rule(probabilities, row.next_states == state, look_up(own, state))
-        return probabilities, row.next_states
+            probabilities = rule(probabilities, stays, look_up(own, states))
+        return Lists(probabilities, rows.next_states)
 
-    def _pairs(self, pair: Callable[[Array, Array], Any], states: Array) -> Any:
-        """`pair(state, action)` for the actions in use: `[actions, states, ...]`."""
+    def _rows(self, states: Array) -> Row:
+        """`[actions, K, states, 1]`, for the actions in use."""
+        row = functools.partial(self.outcomes.row, self.params)
         if self.policy is None:
-            return jax.tree.map(lambda part: part.swapaxes(0, 1), self.outcomes.table(pair, states))
-        results = jax.vmap(pair)(states, look_up(self.policy, states))
-        return jax.tree.map(lambda part: part[None], results)
+            rows = self.outcomes.table(row, states)
+        else:
+            followed = jax.vmap(row)(states, look_up(self.policy, states))
+            rows = jax.tree.map(lambda part: part[:, None], followed)
+        return jax.tree.map(lambda part: part.transpose(1, 2, 0)[..., None], rows)
 
 
 def _scale(probabilities: Array, _: Array, factors: Array) -> Array:

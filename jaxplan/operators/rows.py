@@ -14,7 +14,7 @@ from jax import Array
 from jaxplan.models.numerics import long_sum
 from jaxplan.models.outcomes import Row
 from jaxplan.operators.computed import Computed
-from jaxplan.operators.tables import look_up
+from jaxplan.operators.tables import column, fold_columns, look_up
 
 
 class Outcome(NamedTuple):
@@ -57,15 +57,19 @@ def sum_outcomes(
     """
     if "outcomes" in arrays:
 
-        def pair(row: Row, state: Array, action: Array) -> Any:
-            columns = (row.probabilities, row.transition_rewards, row.done)
-            outcome = Outcome._make(
-                [*(c[:, None] for c in columns), look_up(values, row.next_states)]
-            )
-            terms = term(outcome, *look_up(look_up(own, state), action))
-            return jax.tree.map(lambda part: long_sum(part, 0), terms)
+        def chunk(rows: Row, states: Array) -> Any:
+            here = [array.swapaxes(0, 1) for array in look_up(own, states)]
 
-        return jax.tree.map(lambda part: part.swapaxes(0, 1), Computed.build(arrays).map_rows(pair))
+            def outcome(probability: Array, k: Any) -> Any:
+                there = look_up(values, column(rows.next_states, k)[..., 0])
+                paid, done = column(rows.transition_rewards, k), column(rows.done, k)
+                return term(Outcome(probability, paid, done, there), *here)
+
+            return fold_columns(outcome, rows.probabilities)
+
+        return jax.tree.map(
+            lambda part: part.swapaxes(0, 1), Computed.build(arrays).map_rows(chunk)
+        )
 
     outcome = _listed(arrays, "", values)
     terms = term(outcome, *(array[:, :, None] for array in own))

@@ -65,6 +65,27 @@ def _combine_blocks(block: Callable[[Any], Any], count: int, combine: Callable) 
     return jax.lax.fori_loop(0, count, lambda i, sums: jax.tree.map(combine, sums, block(i)), zeros)
 
 
+def column(array: Array, k: Any) -> Array:
+    """Outcome `k` of each row in `array` `[A, K, S, L]`."""
+    return jax.lax.dynamic_index_in_dim(array, k, 1, keepdims=False)
+
+
+def fold_columns(term: Callable, probabilities: Array, combine: Callable = jnp.add) -> Any:
+    """`term(probability, k)` combined over the outcomes k of `probabilities` `[A, K, S, L]`."""
+    width = probabilities.shape[1]
+    length = width if width <= LONGEST_UNROLLED else _LIST_BLOCK
+
+    def outcome(k: Any) -> Any:
+        probability = column(probabilities, k)
+        return term(jnp.where(k < width, probability, 0) if width % length else probability, k)
+
+    def block(index: Any) -> Any:
+        terms = [outcome(index * length + k) for k in range(length)]
+        return jax.tree.map(lambda *parts: functools.reduce(combine, parts), *terms)
+
+    return _combine_blocks(block, math.ceil(width / length), combine)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Lists:
@@ -104,25 +125,16 @@ class Lists:
 
     def fold(self, term: Term, values: Any, own: Any = None, combine: Callable = jnp.add) -> Any:
         """`term` combined over each pair's outcomes. `values` and `own` are pytrees of `[S, L]`."""
-        width = self.probabilities.shape[1]
-        length = width if width <= LONGEST_UNROLLED else _LIST_BLOCK
 
-        def outcome(k: Any) -> Any:
-            probability = jax.lax.dynamic_index_in_dim(self.probabilities, k, 1, keepdims=False)
-            if width % length:
-                probability = jnp.where(k < width, probability, 0)
+        def outcome(probability: Array, k: Any) -> Any:
             return term(probability, jax.tree.map(lambda v: self._look_up(v, k), values), own)
 
-        def block(index: Any) -> Any:
-            terms = [outcome(index * length + k) for k in range(length)]
-            return jax.tree.map(lambda *parts: functools.reduce(combine, parts), *terms)
-
-        return _combine_blocks(block, math.ceil(width / length), combine)
+        return fold_columns(outcome, self.probabilities, combine)
 
     def _look_up(self, values: Array, k: Any) -> Array:
         if self.successors is None:
             return jax.lax.dynamic_index_in_dim(values, k, 0)[None]
-        index = jax.lax.dynamic_index_in_dim(self.successors, k, 1, keepdims=False)
+        index = column(self.successors, k)
         lanes = values.shape[1]
         if lanes == 1:
             values = values[:, 0]
