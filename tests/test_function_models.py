@@ -65,6 +65,20 @@ def corridor(slip, tabulate=False):
     return MDP.from_function(walk, S, A, params=slip, tabulate=tabulate)
 
 
+def variance(table, policy, discount):
+    """Of the return after each first action, from its first two moments."""
+    names = ("next_states", "probabilities", "transition_rewards", "done")
+    successors, weights, paid, done = (np.asarray(getattr(table, name)) for name in names)
+    truth = oracle.tabulate(table)
+    values = oracle.evaluate(truth, policy, discount)[0].astype(float)
+    ahead = discount * ~done * values[successors]
+    first = (weights * (paid + ahead)).sum(-1)
+    direct = (weights * (paid**2 + 2 * paid * ahead)).sum(-1)
+    squares = oracle.visits(truth, policy, discount**2).astype(float) @ (policy * direct).sum(-1)
+    second = direct + discount**2 * (weights * ~done * squares[successors]).sum(-1)
+    return np.where(truth.allowed, second - first**2, 0)
+
+
 def test_hard_models_keep_every_promise(precision):
     tables = hard_tables(1, 12)
     discounts = np.resize([0.5, 0.99, 0.9, 0.999], 12)
@@ -91,15 +105,8 @@ def test_a_stochastic_policy_has_the_values_visits_and_variance_of_its_table(x64
     np.testing.assert_allclose(jaxplan.evaluate_policy(model, policy, 0.9).values, values, 0, 1e-5)
     visits = oracle.visits(truth, policy, 0.9).astype(float)
     np.testing.assert_allclose(jaxplan.expected_visits(model, policy, 0.9), visits[0], 0, 1e-8)
-
-    successors, weights, paid, done = tables
-    paid, ahead = np.where(paid > -np.inf, paid, 0), 0.9 * ~done * values[successors]
-    first = (weights * (paid + ahead)).sum(-1)
-    direct = (weights * (paid**2 + 2 * paid * ahead)).sum(-1)
-    squares = oracle.visits(truth, policy, 0.81).astype(float) @ (policy * direct).sum(-1)
-    second = direct + 0.81 * (weights * ~done * squares[successors]).sum(-1)
-    variance = np.where(table.allowed, second - first**2, 0)
-    np.testing.assert_allclose(jaxplan.return_variance(model, policy, 0.9), variance, 0, 1e-7)
+    found = jaxplan.return_variance(model, policy, 0.9)
+    np.testing.assert_allclose(found, variance(table, policy, 0.9), 0, 1e-7)
 
 
 def test_backups_match_the_oracle():
@@ -233,3 +240,13 @@ def test_a_bad_traced_member_is_invalid_alone():
 def test_bad_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
         MDP.from_function(*arguments)
+
+
+def test_stack_keeps_one_function_and_tabulates_a_mixture():
+    values = np.sin(np.arange(S))
+    alone = [jaxplan.q_values(corridor(slip), values, 0.9) for slip in (0.1, 0.3)]
+    same = jaxplan.stack([corridor(0.1), corridor(0.3)])
+    mixed = jaxplan.stack([corridor(0.1), corridor(0.3).to_dense()])
+    assert same.probabilities is None and mixed.outcomes is None
+    for both in (same, mixed, same.tabulated()):
+        np.testing.assert_allclose(jaxplan.q_values(both, values, 0.9), alone, 0, 1e-6)

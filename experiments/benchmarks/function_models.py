@@ -114,13 +114,12 @@ def compare(life: int, batch: int) -> None:
     print(f"  against the faster of mdpax's: {ratios}; target {TARGET}x direct")
 
 
-def solve_huge(states: int, discount: float) -> None:
+def solve_huge(states: int, discount: float, rtol: float | None) -> None:
     """Prints the peak memory of the whole process, on a model of 10 actions and 20 outcomes."""
 
     def outcomes(_, state, action):
         jumps = jnp.arange(20)
         weights = 1.0 + jumps * (action + 1) % 7
-        # Rewards of both signs and a ban make this take the solver's larger, second stage.
         rewards = (state % 101 + action * jumps % 5 - 52) / 100
         rewards = jnp.where((action == 3) & (state % 5 == 0), -jnp.inf, rewards)
         return (
@@ -131,7 +130,7 @@ def solve_huge(states: int, discount: float) -> None:
 
     start = time.perf_counter()
     model = jaxplan.MDP.from_function(outcomes, states, 10)
-    solution = jaxplan.solve(model, discount)
+    solution = jaxplan.solve(model, discount, rtol=rtol)
     solution.check()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (sys.platform == "darwin" or 1024)
     print(f"{model}, {states * 200 * 12 / 1e9:.1f} GB as tables, discount {discount}")
@@ -167,10 +166,11 @@ def main() -> None:
         help="measure memory instead",
     )
     parser.add_argument("--discount", type=float, default=DISCOUNT, help="for --huge")
+    parser.add_argument("--rtol", type=float, help="for --huge; 3e-6 takes the larger second stage")
     options = parser.parse_args()
     print(f"jax {jax.__version__} on {jax.default_backend()}, {os.cpu_count()} cores")
     if options.huge:
-        solve_huge(options.huge, options.discount)
+        solve_huge(options.huge, options.discount, options.rtol)
     else:
         compare(options.life, options.batch)
 

@@ -117,7 +117,8 @@ def _job(arrays: Arrays, _: None) -> Arrays:
         return near["scores"] if near["fits"].all() else search(capacities[1:])
 
     affordable = states * searches / max(members * _COST_OF_FINDING, 1)
-    sparse = "next_states" in arrays or "outcomes" in arrays
+    # One wide row would bring in more states than there is room for.
+    sparse = ("next_states" in arrays or "outcomes" in arrays) and "extra_pairs" not in arrays
     scores = search([size for size in _CAPACITIES if sparse and size <= affordable])
     return _decide(scores, arrays.get("valid", np.True_))
 

@@ -3,6 +3,8 @@
 The solvers take short cuts that the textbook does not, so these are computed on their own.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -10,11 +12,13 @@ from jax import Array
 from jaxplan.exact import methods
 from jaxplan.exact.chunks import block_of, layout_of, start_values
 from jaxplan.exact.stages import Options, solve_job
+from jaxplan.models.memory import require_memory
 from jaxplan.models.numerics import is_traced
 from jaxplan.operators.batching import Arrays, batch_shape, map_members, run_job
 from jaxplan.operators.greedy import greedy
 from jaxplan.operators.krylov import sweep
 from jaxplan.operators.lanes import largest, pick
+from jaxplan.operators.layout import model_sizes
 from jaxplan.operators.problem import Problem, blank_invalid
 
 
@@ -54,6 +58,10 @@ def record_evaluations(problem: Problem, count: int) -> Arrays:
 def _evaluations_job(arrays: Arrays, options: tuple[int, bool]) -> Arrays:
     count, may_be_one = options
     batch = batch_shape(arrays)
+    entries = count * math.prod(batch) * model_sizes(arrays)[0]
+    require_memory(
+        entries * (4 + arrays["discount"].dtype.itemsize), f"a record of {count:,} steps"
+    )
 
     def improved(arrays: Arrays) -> Array:
         return map_members(_improve, arrays, None, layout_of(arrays, products=True))["policy"]

@@ -11,6 +11,8 @@ from jaxplan.examples import parameters
 from jaxplan.models.checks import common_batch
 from jaxplan.models.keys import typed_keys
 from jaxplan.models.mdp import MDP
+from jaxplan.models.memory import require_memory
+from jaxplan.models.numerics import working_dtype
 
 
 def random_mdp(
@@ -32,12 +34,12 @@ def random_mdp(
         termination: `[...]`, the chance of ending after each step.
     """
     keys = typed_keys(key)
-    next_states, probabilities, rewards = _draw(
-        keys,
-        parameters.size("num_states", num_states),
-        parameters.size("num_actions", num_actions),
-        None if num_outcomes is None else parameters.size("num_outcomes", num_outcomes),
-    )
+    states = parameters.size("num_states", num_states)
+    actions = parameters.size("num_actions", num_actions)
+    outcomes = None if num_outcomes is None else parameters.size("num_outcomes", num_outcomes)
+    entries = keys.size * states * actions * (outcomes or states)
+    require_memory(entries * working_dtype().itemsize, f"a table of {entries:,} probabilities")
+    next_states, probabilities, rewards = _draw(keys, states, actions, outcomes)
     ending = None
     if termination is not None:
         chance = parameters.probability("termination", termination)

@@ -12,6 +12,7 @@ from jaxplan.models.checks import ROW_TOLERANCE
 from jaxplan.models.convert import from_transitions
 from jaxplan.models.mdp import MDP
 from jaxplan.models.numerics import working_dtype
+from jaxplan.models.wide import listed_fields
 
 _MOST_LABELS_TO_SUGGEST_FROM = 10_000
 
@@ -85,7 +86,8 @@ def _build(columns: dict[str, Column], separator: str, decimal: str | None) -> M
         advice = "if the episode ends there, put true in a column called done on this row"
         next_state.refuse(stranded, f"has no rows of its own{guess}; {advice}")
 
-    totals = tables["probabilities"].sum(-1, dtype=np.float64)[states, actions]
+    pairs = states.astype(np.int64) * len(action_names) + actions
+    totals = np.bincount(pairs, probabilities.astype(dtype))[pairs]
     wrong = abs(totals - 1) > ROW_TOLERANCE + 2 * np.finfo(dtype).eps
     if wrong.any():
         row = np.argmax(wrong)
@@ -96,12 +98,14 @@ def _build(columns: dict[str, Column], separator: str, decimal: str | None) -> M
             f"{quote(state_names[states[row]])}, action {quote(action_names[actions[row]])} "
             f"sum to {totals[row]:.6g}, not 1"
         )
-    return MDP.from_sparse(
+    fields = listed_fields(
+        "probabilities",
         **tables,
         terminal=terminal if terminal.any() else None,
         state_names=state_names,
         action_names=action_names,
     )
+    return MDP(**fields)
 
 
 def _loosely(label: Hashable) -> str:

@@ -6,6 +6,7 @@ that the results prove.
 """
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -84,7 +85,5 @@ def fewest_changes(plausible: np.ndarray) -> np.ndarray:
 
 
 def _without_signs(mdp: MDP) -> MDP:
-    paid = mdp.transition_rewards
-    return dataclasses.replace(
-        mdp, rewards=abs(mdp.rewards), transition_rewards=None if paid is None else abs(paid)
-    )
+    paid: Any = {name: abs(a) for name, a in mdp.arrays.items() if name.endswith("rewards")}
+    return dataclasses.replace(mdp, **paid)

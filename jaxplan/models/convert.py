@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 
 from jaxplan.models.checks import Checks, as_numbers
+from jaxplan.models.memory import require_memory, spoken_size
+from jaxplan.models.numerics import working_dtype
+from jaxplan.models.wide import EXTRA, EXTRA_WIDTH, table_width
 
-# Every row is padded to the longest, so a short list can ask for an enormous table.
+# Every state has a row for every action, so a short list can ask for an enormous table.
 MAX_TABLE_ENTRIES = 2**28
 
 
@@ -23,20 +26,36 @@ def from_transitions(
         **columns: `[N]` each, named after arguments of `MDP.from_sparse`.
 
     Returns:
-        The columns as tables, and `allowed` for the pairs that were listed.
+        The columns as tables, and `allowed` for the pairs that were listed. If a few rows are
+        far wider than the rest, there are also the extra rows that `listed_fields` takes.
     """
     _require_fit(*shape, 1)
     pairs = states.astype(np.int64) * shape[1] + actions
     counts = np.bincount(pairs, minlength=shape[0] * shape[1])
-    width = max(int(counts.max()), 1)
+    width = table_width(counts)
     _require_fit(*shape, width)
-    order = np.argsort(pairs, kind="stable")
-    slots = np.arange(len(pairs)) - (np.cumsum(counts) - counts)[pairs[order]]
+    extra_rows = -(-np.maximum(counts - width, 0) // EXTRA_WIDTH)
+    if extra_rows.any():
+        order = np.lexsort((np.where(extra_rows[pairs], -columns["probabilities"], 0), pairs))
+    else:
+        order = np.argsort(pairs, kind="stable")
+    pairs = pairs[order]
+    slots = np.arange(len(pairs)) - (np.cumsum(counts) - counts)[pairs]
+    wide = slots >= width
+    places = pairs * width + slots
+    # The extra rows lie after the table, in one buffer.
+    split = len(counts) * width
+    starts = split + (np.cumsum(extra_rows) - extra_rows) * EXTRA_WIDTH
+    places[wide] = starts[pairs[wide]] + slots[wide] - width
     tables: dict[str, np.ndarray] = {"allowed": counts.reshape(shape) > 0}
     for name, column in columns.items():
-        table = np.zeros((len(counts), width), column.dtype)
-        table[pairs[order], slots] = column[order]
-        tables[name] = table.reshape(*shape, width)
+        table = np.zeros(split + extra_rows.sum() * EXTRA_WIDTH, column.dtype)
+        table[places] = column[order]
+        tables[name] = table[:split].reshape(*shape, width)
+        if wide.any():
+            tables[EXTRA + name] = table[split:].reshape(-1, EXTRA_WIDTH)
+    if wide.any():
+        tables[EXTRA + "pairs"] = np.repeat(np.arange(len(counts)), extra_rows)
     return tables
 
 
@@ -122,8 +141,12 @@ def _items(table: Any) -> Any:
 
 
 def _require_fit(num_states: int, num_actions: int, width: int) -> None:
-    if num_states * num_actions * width > MAX_TABLE_ENTRIES:
+    entries = num_states * num_actions * width
+    table = f"a table of {num_states:,} states × {num_actions:,} actions × {width:,} outcomes"
+    needed = entries * (4 + working_dtype().itemsize)
+    if entries > MAX_TABLE_ENTRIES:
         raise ValueError(
-            f"the model needs a table of {num_states:,} states × {num_actions:,} actions × "
-            f"{width:,} outcomes, past the limit of {MAX_TABLE_ENTRIES:,} entries"
+            f"the model needs {table} ({spoken_size(needed)}), past the limit of "
+            f"{MAX_TABLE_ENTRIES:,} entries"
         )
+    require_memory(needed, table)

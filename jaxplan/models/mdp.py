@@ -13,14 +13,13 @@ from jax.typing import ArrayLike
 
 from jaxplan.models import convert
 from jaxplan.models.checks import as_numbers, common_batch
+from jaxplan.models.dense import dense_fields, require_dense_room
 from jaxplan.models.from_function import function_fields, tabulated_fields
-from jaxplan.models.memory import require_memory
 from jaxplan.models.numerics import is_traced, namespace
 from jaxplan.models.outcomes import Outcomes
 from jaxplan.models.storage import distinct_rows
 from jaxplan.models.validate import RANKS, Common, batch_shapes, model_fields
-
-_MOVES = ("probabilities", "next_states", "done")
+from jaxplan.models.wide import listed_fields
 
 
 @jax.tree_util.register_dataclass
@@ -45,6 +44,9 @@ class MDP:
         valid: `[...]`, false for members that were built from bad traced input.
         state_names: a label for each state.
         action_names: a label for each action.
+        extra_pairs: `[..., R]`. Where a few rows have far more than K outcomes, the rest of them lie
+            in R extra rows, and this is each one's `state * A + action`, in order.
+        extra_probabilities, extra_next_states, extra_transition_rewards, extra_done: `[..., R, 8]`.
         outcomes: the function of a model that was not tabulated.
         params: the arrays that it reads, by name.
     """
@@ -65,6 +67,11 @@ class MDP:
     action_names: tuple[Hashable, ...] | None = dataclasses.field(
         default=None, metadata={"static": True}
     )
+    extra_pairs: Array | None = None
+    extra_probabilities: Array | None = None
+    extra_next_states: Array | None = None
+    extra_transition_rewards: Array | None = None
+    extra_done: Array | None = None
     outcomes: Outcomes | None = None
     params: dict[str, Array] | None = None
 
@@ -144,7 +151,7 @@ class MDP:
             rewards: `[pairs]`.
         """
         arrays = convert.from_pairs(states, actions, transitions, rewards)
-        return cls._from_converted("transitions", **arrays)
+        return cls(**listed_fields("transitions", **arrays))
 
     @classmethod
     def from_gymnasium(cls, env: Any) -> "MDP":
@@ -152,7 +159,7 @@ class MDP:
 
         Wrappers, time limits among them, are not imported.
         """
-        return cls._from_converted("the probabilities of env.P", **convert.from_gymnasium(env))
+        return cls(**listed_fields("the probabilities of env.P", **convert.from_gymnasium(env)))
 
     @classmethod
     def from_function(
@@ -181,18 +188,6 @@ class MDP:
         """
         return cls(**function_fields(outcomes, num_states, num_actions, params, initial, tabulate))
 
-    @classmethod
-    def _from_converted(
-        cls,
-        table_name: str,
-        probabilities: Any,
-        next_states: Any = None,
-        rewards: Any = None,
-        done: Any = None,
-        **common: Unpack[Common],
-    ) -> "MDP":
-        return cls(**model_fields(probabilities, next_states, rewards, done, common, table_name))
-
     @property
     def num_states(self) -> int:
         """S."""
@@ -202,6 +197,11 @@ class MDP:
     def num_actions(self) -> int:
         """A."""
         return self._sizes[1]
+
+    @property
+    def num_outcomes(self) -> int:
+        """K, which does not count extra rows."""
+        return self._sizes[2]
 
     @property
     def _sizes(self) -> tuple[int, ...]:
@@ -295,39 +295,9 @@ class MDP:
         """
         if self.next_states is None and self.outcomes is None:
             return self
-        states, actions, _ = self._sizes
-        sources = self.params or {
-            name: array for name, array in self.arrays.items() if name.endswith(_MOVES)
-        }
-        tables = math.prod(common_batch(batch_shapes(sources)))
-        what = f"a dense table of {states:,} states × {actions:,} actions × {states:,} states"
-        what += f" for {tables:,} members" * (tables > 1)
-        require_memory(tables * states * actions * states * self.dtype.itemsize, what)
-        if self.outcomes is not None:
-            return self.tabulated().to_dense()
-        going_on, termination, rewards = self.probabilities, self.termination, self.rewards
-        if self.transition_rewards is not None:
-            # Each outcome's total comes first, since its two parts may cancel.
-            paid = (self.probabilities * (rewards[..., None] + self.transition_rewards)).sum(-1)
-            rewards = paid if termination is None else paid + termination * rewards
-        if self.done is not None:
-            going_on = jnp.where(self.done, 0, self.probabilities)
-            ending = jnp.where(self.done, self.probabilities, 0).sum(-1)
-            termination = ending if termination is None else termination + ending
-
-        def spread(successors: Array, weights: Array) -> Array:
-            return jnp.zeros(self.num_states, weights.dtype).at[successors].add(weights)
-
-        table = jnp.vectorize(spread, signature="(k),(k)->(s)")(self.next_states, going_on)
-        return dataclasses.replace(
-            self,
-            probabilities=table,
-            rewards=rewards,
-            termination=termination,
-            next_states=None,
-            transition_rewards=None,
-            done=None,
-        )
+        require_dense_room(self.arrays, self.num_states, self.num_actions, self.dtype)
+        listed = self.tabulated()
+        return dataclasses.replace(listed, **dense_fields(listed.arrays))
 
     def __repr__(self) -> str:
         if not all(hasattr(array, "shape") for array in self.arrays.values()) or not (

@@ -21,8 +21,8 @@ def require_memory(needed: float, what: str, advice: str = "") -> None:
     """Raises unless `needed` bytes can fit. `what` is the subject of the message."""
     if needed > (limit := memory_limit()):
         raise TooLargeError(
-            f"{what} would need {_spoken(needed)} of memory, past the limit of {_spoken(limit)} "
-            f"here{'; ' if advice else ''}{advice}"
+            f"{what} would need at least {spoken_size(needed)} of memory, past the limit of "
+            f"{spoken_size(limit)} here{'; ' if advice else ''}{advice}"
         )
 
 
@@ -54,7 +54,8 @@ def _installed() -> float:
     return min(limits)
 
 
-def _spoken(size: float) -> str:
+def spoken_size(size: float) -> str:
+    """A number of bytes as it appears in messages."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9)):
         if size >= scale:
             return f"{size / scale:,.1f} {unit}"

@@ -20,6 +20,7 @@ from jaxplan.models.checks import (
     replace_bad,
     with_axes,
 )
+from jaxplan.models.memory import require_memory
 from jaxplan.models.numerics import is_traced, namespace, to_host, working_dtype
 from jaxplan.models.storage import to_device, without_shared_axes
 
@@ -35,6 +36,11 @@ RANKS = {
     "terminal": 1,
     "initial": 1,
     "valid": 0,
+    "extra_pairs": 1,
+    "extra_probabilities": 2,
+    "extra_next_states": 2,
+    "extra_transition_rewards": 2,
+    "extra_done": 2,
 }
 
 _PAIR = ("state", "action")
@@ -88,6 +94,7 @@ def model_fields(
     given = dict(
         common, probabilities=probabilities, next_states=next_states, rewards=rewards, done=done
     )
+    _require_room(given)
     probabilities = as_floats(table_name, probabilities, working_dtype())
     if probabilities.ndim < 3 or 0 in probabilities.shape[-3:]:
         raise ValueError(
@@ -124,6 +131,17 @@ def clean_rows(checks: Checks, arrays: dict[str, Any], table_name: str, num_stat
             "next_states", arrays["next_states"], num_states, outcome, per_outcome(unused)
         )
     _clean_transitions(checks, arrays, table_name, outcome, unused)
+
+
+def _require_room(given: dict[str, Any]) -> None:
+    """A broadcast view or a mapped file can stand for more than would fit once it is copied."""
+    itemsizes = {"next_states": 4, "done": 1, "allowed": 1, "terminal": 1}
+    needed = sum(
+        array.size * itemsizes.get(name, working_dtype().itemsize)
+        for name, array in given.items()
+        if isinstance(array, np.ndarray)
+    )
+    require_memory(needed, "the model's arrays", "see MDP.from_function")
 
 
 def _names(argument: str, names: Names, count: int) -> tuple[Hashable, ...] | None:

@@ -17,8 +17,10 @@ from jax import Array
 
 from jaxplan.models import validate
 from jaxplan.models.checks import common_batch
+from jaxplan.models.memory import require_memory
 from jaxplan.models.numerics import is_traced, working_dtype
 from jaxplan.models.validate import ranked as ranked
+from jaxplan.operators.footprint import require_room
 from jaxplan.operators.lanes import on_cpu
 from jaxplan.operators.layout import Layout
 from jaxplan.operators.threads import for_each, thread_count
@@ -37,6 +39,7 @@ RANKS = validate.RANKS | {
 _SPOKEN = {"weights": "policy", "incumbent": "initial_policy", "start_state": "state"}
 
 _TASKS_PER_THREAD = 2
+_MOST_MEMBERS_CUT_UNCHECKED = 2**24
 
 
 def _rank(name: str) -> int:
@@ -135,9 +138,14 @@ def map_members(
             It needs a layout with no shared arrays.
     """
     batch = batch_shape(arrays)
+    run = functools.partial(_run_chunks, kernel, options, layout.shared)
+    if (size := math.prod(batch)) > _MOST_MEMBERS_CUT_UNCHECKED:
+        # Even numbering so many takes room, so trace one first to see whether they can fit.
+        require_memory(8 * size, f"a batch of {size:,} members")
+        jax.eval_shape(run, arrays, np.zeros((1, 1), np.int32), None)
     on_host = on_cpu() and not is_traced(arrays)
     xp: Any = np if on_host else jnp
-    threads = thread_count(math.prod(batch) * layout.work) if on_host else 1
+    threads = thread_count(size * layout.work) if on_host else 1
     members, place = _cut(xp, arrays, batch, layout, threads)
     count = len(members)
     if wanted is not None:
@@ -149,7 +157,6 @@ def map_members(
         order = xp.minimum(xp.arange(members.size), wanted.sum() - 1)
         members = found[order].astype(np.int32).reshape(members.shape)
 
-    run = functools.partial(_run_chunks, kernel, options, layout.shared)
     if on_host:
         stacked = _run_on_threads(run, arrays, members, int(count), threads)
     else:
@@ -226,6 +233,7 @@ def _run_chunks(
             for name in results
         }
 
+    require_room(run, jax.ShapeDtypeStruct(members.shape[1:], jnp.int32), math.prod(batch), arrays)
     if count is None:
         stacked = jax.lax.map(run, members)
     else:

@@ -12,6 +12,7 @@ from jaxplan.operators.computed import Computed
 from jaxplan.operators.lanes import LONGEST_UNROLLED, pick, total
 from jaxplan.operators.rows import Outcome, has_endings, has_outcome_rewards, sum_outcomes
 from jaxplan.operators.tables import Lists, Matrix, Table
+from jaxplan.operators.wide import Wide
 
 # Covers the handful of operations in a backup outside its sum over outcomes.
 _FIXED_ROUNDINGS = 10
@@ -228,7 +229,8 @@ def _table(arrays: dict[str, Array]) -> Table:
         and len(probabilities) > LONGEST_UNROLLED
     ):
         return Matrix(probabilities[..., 0])
-    return jax.tree.map(lambda a: a.transpose(1, 2, 0, 3), Lists(probabilities, successors))
+    lists = jax.tree.map(lambda a: a.transpose(1, 2, 0, 3), Lists(probabilities, successors))
+    return Wide.build(lists, arrays) if "extra_pairs" in arrays else lists
 
 
 def finite_part(values: Array) -> Array:

@@ -52,6 +52,8 @@ def choose_layout(arrays: dict[str, Any], members: int, products: bool) -> Layou
     if "outcomes" in arrays:
         # One member at a time, whose chunks of states already fill the machine.
         return Layout(1, 0)
+    if "extra_pairs" in arrays:
+        return Layout(1, entries)
     if states <= LONGEST_UNROLLED and on_cpu():
         return Layout(max(1, min(_MOST_CPU_LANES, _CACHED_ENTRIES // entries)), entries)
     tables = math.prod(arrays["probabilities"].shape[:-3])

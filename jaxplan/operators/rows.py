@@ -15,6 +15,7 @@ from jaxplan.models.numerics import long_sum
 from jaxplan.models.outcomes import Row
 from jaxplan.operators.computed import Computed
 from jaxplan.operators.tables import column, fold_columns, look_up
+from jaxplan.operators.wide import Owners
 
 
 class Outcome(NamedTuple):
@@ -73,7 +74,15 @@ def sum_outcomes(
 
     outcome = _listed(arrays, "", values)
     terms = term(outcome, *(array[:, :, None] for array in own))
-    return jax.tree.map(lambda part: long_sum(part, 2), terms)
+    sums = jax.tree.map(lambda part: long_sum(part, 2), terms)
+    if "extra_pairs" not in arrays:
+        return sums
+
+    owners, shape = Owners.of(arrays), arrays["next_states"].shape[:2]
+    places = owners.states, owners.actions
+    here = [jnp.broadcast_to(array, shape + array.shape[2:])[places][:, None] for array in own]
+    extra = term(_listed(arrays, "extra_", values), *here)
+    return jax.tree.map(lambda a, b: a.at[places].add(owners.gathered(b.sum(1))), sums, extra)
 
 
 def _listed(arrays: dict[str, Any], prefix: str, values: Array | None) -> Outcome:

@@ -15,9 +15,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxplan.models.wide import EXTRA, extra_totals
 from jaxplan.operators.bits import random_words
 
-_WHOLE = 2**31
+WHOLE = 2**31
 
 
 class Noise(NamedTuple):
@@ -54,8 +55,8 @@ def stream(words: Array, index: ArrayLike) -> Array:
 
 def thresholds(probabilities: Array) -> Array:
     """The cumulative sums of rows `[..., K]`, in uint32, each ending at exactly 2^31."""
-    counts = jnp.round(probabilities * float(_WHOLE)).astype(jnp.uint32)
-    missing = np.uint32(_WHOLE) - counts.sum(-1, keepdims=True, dtype=jnp.uint32)
+    counts = jnp.round(probabilities * float(WHOLE)).astype(jnp.uint32)
+    missing = np.uint32(WHOLE) - counts.sum(-1, keepdims=True, dtype=jnp.uint32)
     likeliest = jnp.arange(counts.shape[-1]) == counts.argmax(-1, keepdims=True)
     return jnp.cumsum(counts + jnp.where(likeliest, missing, 0), -1, jnp.uint32)
 
@@ -63,10 +64,16 @@ def thresholds(probabilities: Array) -> Array:
 def draw(table: Array, row: Array, word: Array) -> Array:
     """An index into row number `row` of the `thresholds` `table` `[..., K]`."""
     width, uniform = table.shape[-1], word >> 1
-    start, index = row * width, jnp.zeros((), jnp.int32)
+    start = row * width
+    return bisect(width, lambda index: entry(table, start + index) <= uniform)
+
+
+def bisect(width: int, passed: Callable[[Array], Array]) -> Array:
+    """The first index below `width` that is not `passed`, or else the last."""
+    index = jnp.zeros((), jnp.int32)
     while width > 1:
         half = width // 2
-        index += jnp.where(entry(table, start + index + (half - 1)) <= uniform, np.int32(half), 0)
+        index += jnp.where(passed(index + (half - 1)), np.int32(half), 0)
         width -= half
     return index
 
@@ -193,12 +200,19 @@ def sampling_tables(arrays: dict[str, Array]) -> tuple[Array, Array]:
     probabilities = arrays["probabilities"]
     states = jnp.arange(probabilities.shape[-3])
     eventful = ~is_idle(arrays, states[:, None, None]).all(-1) | (arrays["rewards"] != 0)
+    if wide := {k.removeprefix(EXTRA): a for k, a in arrays.items() if k.startswith(EXTRA)}:
+        owners = wide["pairs"][..., None] // probabilities.shape[-2]
+        eventful |= extra_totals(arrays, ~is_idle(wide, owners)) > 0
     spent = ~(eventful & arrays.get("allowed", True)).any(-1) | arrays.get("terminal", False)
     if "termination" in arrays:
         ending = arrays["termination"][..., None]
         rows = jnp.broadcast_shapes(probabilities.shape[:-1], ending.shape[:-1])
         parts = [jnp.broadcast_to(part, rows + part.shape[-1:]) for part in (probabilities, ending)]
         probabilities = jnp.concatenate(parts, -1)
+    if wide:
+        # These are drawn from once it is known that no extra outcome was.
+        share = probabilities.sum(-1, keepdims=True)
+        probabilities /= jnp.where(share > 0, share, 1)
     return thresholds(probabilities), spent
 
 

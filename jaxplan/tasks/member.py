@@ -21,6 +21,7 @@ from jaxplan.operators.sampling import (
     draw_among,
     entry,
 )
+from jaxplan.operators.wide_sampling import WideSampler
 
 NEGLIGIBLE_WEIGHT = 1e-6
 EPISODE_CAP = 100_000
@@ -75,7 +76,8 @@ class Member:
             self.state = self.arrays["start_state"]
             self.sampler = ComputedSampler(arrays | self.arrays, arrays["outcomes"])
         else:
-            self.state, self.sampler = self.arrays["start_state"], TableSampler(self.arrays)
+            kind = WideSampler if "extra_pairs" in arrays else TableSampler
+            self.state, self.sampler = self.arrays["start_state"], kind(self.arrays)
 
     def function(self, name: str) -> Callable[..., Any] | None:
         """The user's function that the task added as `name`, if it did."""

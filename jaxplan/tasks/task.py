@@ -15,6 +15,7 @@ from jaxplan.models.mdp import MDP
 from jaxplan.models.numerics import is_traced, working_dtype
 from jaxplan.models.simulator import Simulator
 from jaxplan.models.status import Status
+from jaxplan.models.wide import extra_totals
 from jaxplan.operators.batching import Arrays, batch_shape, map_members, ranked, run_job
 from jaxplan.operators.bits import key_words
 from jaxplan.operators.computed_sampling import survey
@@ -23,6 +24,7 @@ from jaxplan.operators.layout import Layout
 from jaxplan.operators.members import over_lanes
 from jaxplan.operators.problem import Problem, blank_invalid
 from jaxplan.operators.sampling import sampling_tables, thresholds
+from jaxplan.operators.wide_sampling import extra_thresholds
 from jaxplan.tasks.member import Member, Parts
 
 # (one member, hashable options) -> its results, with a "status"
@@ -59,6 +61,9 @@ class Task(Problem):
             table, spent, least_ending = _tables(mdp.arrays)
             del self.added["probabilities"]
             self.added[ranked("thresholds", 3)] = table
+            if mdp.extra_pairs is not None:
+                table = extra_thresholds(mdp.extra_pairs, self.added.pop("extra_probabilities"))
+                self.added[ranked("extra_thresholds", 2)] = table
         else:
             names = ("outcomes", "allowed", *mdp.outcomes.names)
             spent, least_ending = survey({k: v for k, v in self.added.items() if k in names})
@@ -208,6 +213,8 @@ def _tables(arrays: Arrays) -> tuple[Array, Array, Array]:
     ending = arrays.get("termination", 0 * arrays["rewards"])
     if "done" in arrays:
         ending += jnp.where(arrays["done"], arrays["probabilities"], 0).sum(-1)
+    if "extra_done" in arrays:
+        ending += extra_totals(arrays, arrays["extra_done"] * arrays["extra_probabilities"])
     table, spent = sampling_tables(arrays)
     in_play = arrays.get("allowed", True) & ~spent[..., None]
     return table, spent, jnp.where(in_play, ending, 1).min((-2, -1))
