@@ -19,6 +19,7 @@ from jax import Array
 from jaxplan.exact import methods
 from jaxplan.exact.methods import Method, Progress
 from jaxplan.operators.block import Block
+from jaxplan.operators.computed import Computed
 from jaxplan.operators.greedy import action_gap, greedy
 from jaxplan.operators.lanes import (
     chosen,
@@ -182,7 +183,7 @@ def bracket(
 
 def _expect_unless_flat(block: Block, relative: Array, radius: Array) -> Array:
     """`block.expect`, sparing a large product at the usual start, where all values are equal."""
-    if not isinstance(block.table, Matrix):
+    if not isinstance(block.table, Matrix | Computed):
         return block.expect(relative)
     flat = jnp.zeros(block.shape, relative.dtype)
     return jax.lax.cond((radius == 0).all(), lambda: flat, lambda: block.expect(relative))

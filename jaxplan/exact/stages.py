@@ -73,10 +73,10 @@ def _first_stage(arrays: Arrays, method: Method) -> Arrays:
     """Brackets the values. The members that need the second stage get `PRECISION_LIMIT`."""
     block = under_policy(block_of(arrays), arrays)
     endless = block.allowed & (block.leak == 0)
-    hazards = {"endless": some(some(endless)), "paying": some(some(endless & (block.rewards > 0)))}
     stand_in = smallest(smallest(jnp.where(block.allowed, block.leak, 1))) < _LEAST_LEAK
     whole = block_of(arrays, jnp.where(stand_in, _STAND_IN_DISCOUNT, arrays["discount"]))
     block = under_policy(whole, arrays)
+    hazards = {"endless": some(some(endless)), "paying": some(some(endless & (block.rewards > 0)))}
     max_iterations = arrays.get("max_iterations", NO_LIMIT)
     result = bracket(
         block,

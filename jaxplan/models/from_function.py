@@ -15,7 +15,7 @@ from jaxplan.models.carried import carry
 from jaxplan.models.checks import Checks, as_floats, as_numbers, common_batch, with_axes
 from jaxplan.models.memory import require_memory
 from jaxplan.models.numerics import is_traced, working_dtype
-from jaxplan.models.outcomes import Outcomes, map_chunks
+from jaxplan.models.outcomes import Outcomes, is_idle, map_chunks
 from jaxplan.models.storage import to_device
 from jaxplan.models.validate import batch_shapes, clean_rows, model_fields, ranked
 
@@ -23,6 +23,8 @@ MOST_TABULATED_ENTRIES = 2**20
 _MOST_PAIRS = 2**31 - 1
 # The fewest floats that a solver holds for each pair, and for each state.
 _PAIR_FLOATS, _STATE_FLOATS = 4, 16
+# Samplers need these two, which would cost each of their calls a pass over the whole model.
+SPENT, LEAST_ENDING = ranked("spent", 1), ranked("least_ending", 0)
 _TABLE_NAME = "the probabilities of outcomes"
 
 
@@ -41,7 +43,8 @@ def function_fields(
 
     fields: dict[str, Any] = {"probabilities": None, "rewards": None}
     checks, fixed = Checks(), jax.lax.stop_gradient(arrays)
-    allowed, sound = _survey(outcomes, fixed)
+    allowed, sound, spent, least_ending = _survey(outcomes, fixed)
+    arrays |= {SPENT: spent, LEAST_ENDING: least_ending}
     if is_traced(sound):
         checks.valid = sound.all()
     elif not np.asarray(sound).all():
@@ -57,6 +60,7 @@ def function_fields(
 
 def tabulated_fields(outcomes: Outcomes, params: dict[str, Array], initial: Any) -> dict[str, Any]:
     """The fields of the sparse model that lists all that `outcomes` returns."""
+    params = {name: params[name] for name in outcomes.names}
     batch = common_batch(batch_shapes(params))
     # Checking a table takes about as much room again as the table.
     entry = 2 * (4 + 2 * outcomes.precision.itemsize)
@@ -147,17 +151,27 @@ def _check(checks: Checks, outcomes: Outcomes, rows: dict[str, Any]) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _survey(outcomes: Outcomes, params: dict[str, Array]) -> tuple[Array, Array]:
-    """The allowed actions `[S, A]`, and whether each state's rows pass the checks of a table."""
+def _survey(outcomes: Outcomes, params: dict[str, Array]) -> tuple[Array, ...]:
+    """One pass over the model.
 
-    def survey(states: Array) -> tuple[Array, Array]:
+    Returns:
+        The allowed actions, whether each state's rows pass the checks of a table, the states that
+        can earn nothing more, and the least chance of ending in any other.
+    """
+
+    def survey(states: Array) -> tuple[Array, ...]:
         # As a model of its own, each state gets its own verdict.
         rows = {name: array[:, None] for name, array in _rows(outcomes, params, states).items()}
         checks = Checks()
         _check(checks, outcomes, rows)
-        return rows["allowed"][:, 0], checks.valid
+        rows = {name: array[:, 0] for name, array in rows.items()}
+        spent = (is_idle(rows, states[:, None, None]).all(-1) | ~rows["allowed"]).all(-1)
+        ending = jnp.where(rows.get("done", False), rows["probabilities"], 0).sum(-1)
+        ending = jnp.where(rows["allowed"] & ~spent[:, None], ending, 1).min(-1)
+        return rows["allowed"], checks.valid, spent, ending
 
-    return map_chunks(survey, outcomes.sizes[0], math.prod(outcomes.sizes[1:]))
+    *found, ending = map_chunks(survey, outcomes.sizes[0], math.prod(outcomes.sizes[1:]))
+    return *found, ending.min()
 
 
 def _explain(outcomes: Outcomes, params: dict[str, Array], state: int) -> None:

@@ -44,11 +44,11 @@ class MDP:
         valid: `[...]`, false for members that were built from bad traced input.
         state_names: a label for each state.
         action_names: a label for each action.
-        extra_pairs: `[..., R]`. Where a few rows have far more than K outcomes, the rest of them lie
-            in R extra rows, and this is each one's `state * A + action`, in order.
+        extra_pairs: `[..., R]`. Where a few rows have far more than K outcomes, the rest lie in
+            R extra rows, and this is each one's `state * A + action`, in order.
         extra_probabilities, extra_next_states, extra_transition_rewards, extra_done: `[..., R, 8]`.
         outcomes: the function of a model that was not tabulated.
-        params: the arrays that it reads, by name.
+        params: the arrays that it reads, and two that samplers need of it, by name.
     """
 
     probabilities: Array

@@ -83,6 +83,13 @@ class Outcomes:
         return jax.vmap(jax.vmap(row, (None, 0)), (0, None))(states, actions)
 
 
+def is_idle(rows: dict[str, Array], states: Array) -> Array:
+    """Whether each outcome of `states` is impossible, or stays there and pays nothing."""
+    successors = rows.get("next_states", jnp.arange(rows["probabilities"].shape[-1]))
+    eventful = (successors != states) | (rows.get("transition_rewards", 0) != 0)
+    return ~(eventful & (rows["probabilities"] > 0))
+
+
 def fold_chunks(
     step: Callable[[Any, Array, Array], Any], start: Any, num_states: int, entries: int
 ) -> Any:

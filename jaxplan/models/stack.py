@@ -84,8 +84,6 @@ def stack(mdps: Iterable[MDP]) -> MDP:
         fields[name] = to_device(table)
     if computed:
         params = {name: fields.pop(name) for name in mdps[0].params or {}}
-        # A function without params would otherwise have nothing to show the new axis.
-        fields.setdefault("valid", to_device(np.ones((len(mdps), *batch), bool)))
         return dataclasses.replace(mdps[0], params=params, **fields)
     for name in ("state_names", "action_names"):
         labels = {getattr(mdp, name) for mdp in mdps}

@@ -87,7 +87,7 @@ class Computed:
         return map_chunks(chunk, self.shape[1], self._entries, axis=1)
 
     def map_rows(self, function: Callable[[Row, Array], Any]) -> Any:
-        """`function(rows, states)`, from `[A, K, states, 1]` to `[A, states, L]`, for all states."""
+        """`function(rows, states)`, from `[A, K, states, 1]` to `[A, states, L]`, for all."""
         return map_chunks(lambda s: function(self._rows(s), s), self.shape[1], self._entries, 1)
 
     def accumulate(self, add: Callable[[Any, Array, Array, Array], Any], start: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxplan.models.checks import Checks, as_floats, as_numbers, replace_bad, with_axes
+from jaxplan.models.from_function import LEAST_ENDING, SPENT
 from jaxplan.models.mdp import MDP
 from jaxplan.models.numerics import is_traced, namespace, working_dtype
 from jaxplan.models.status import Status
@@ -29,7 +30,8 @@ class Problem:
             raise ValueError("mdp was built in float64, which is not enabled here")
         self.checks = Checks(mdp.state_names, mdp.action_names)
         self.checks.valid = mdp.valid
-        self.added: Arrays = {k: v for k, v in mdp.arrays.items() if k not in ("initial", "valid")}
+        unread = ("initial", "valid", SPENT, LEAST_ENDING)
+        self.added: Arrays = {k: v for k, v in mdp.arrays.items() if k not in unread}
         if mdp.outcomes is not None:
             self.added["outcomes"] = mdp.outcomes
         self.number("discount", discount, "from 0 to 1", 1)

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxplan.models.outcomes import is_idle
 from jaxplan.models.wide import EXTRA, extra_totals
 from jaxplan.operators.bits import random_words
 
@@ -182,13 +183,6 @@ class TableSampler:
 
     def is_spent(self, state: Array) -> Array:
         return entry(self.arrays["spent"], state) if "spent" in self.arrays else jnp.asarray(False)
-
-
-def is_idle(rows: dict[str, Array], states: Array) -> Array:
-    """Whether each outcome of `states` is impossible, or stays there and pays nothing."""
-    successors = rows.get("next_states", jnp.arange(rows["probabilities"].shape[-1]))
-    eventful = (successors != states) | (rows.get("transition_rewards", 0) != 0)
-    return ~(eventful & (rows["probabilities"] > 0))
 
 
 @jax.jit

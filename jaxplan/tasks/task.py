@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxplan.models.carried import Carried, carry
 from jaxplan.models.checks import Checks, as_numbers
+from jaxplan.models.from_function import LEAST_ENDING, SPENT
 from jaxplan.models.keys import typed_keys
 from jaxplan.models.mdp import MDP
 from jaxplan.models.numerics import is_traced, working_dtype
@@ -18,7 +19,6 @@ from jaxplan.models.status import Status
 from jaxplan.models.wide import extra_totals
 from jaxplan.operators.batching import Arrays, batch_shape, map_members, ranked, run_job
 from jaxplan.operators.bits import key_words
-from jaxplan.operators.computed_sampling import survey
 from jaxplan.operators.lanes import on_cpu
 from jaxplan.operators.layout import Layout
 from jaxplan.operators.members import over_lanes
@@ -65,11 +65,10 @@ class Task(Problem):
                 table = extra_thresholds(mdp.extra_pairs, self.added.pop("extra_probabilities"))
                 self.added[ranked("extra_thresholds", 2)] = table
         else:
-            names = ("outcomes", "allowed", *mdp.outcomes.names)
-            spent, least_ending = survey({k: v for k, v in self.added.items() if k in names})
-        self.added[ranked("least_ending", 0)] = least_ending
+            spent, least_ending = mdp.arrays[SPENT], mdp.arrays[LEAST_ENDING]
+        self.added[LEAST_ENDING] = least_ending
         if is_traced(spent) or np.asarray(spent).any():
-            self.added[ranked("spent", 1)] = spent
+            self.added[SPENT] = spent
 
     def _add_simulator(self, simulator: Simulator, state: Any) -> None:
         params = self._add_tree("params", simulator.params)
