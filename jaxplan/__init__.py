@@ -1,6 +1,11 @@
 """Batched, certified planning for finite Markov decision processes."""
 
-from jaxplan import examples
+from jaxplan import examples, plot
+from jaxplan.background.agent import Agent
+from jaxplan.background.dyna import dyna_q, dyna_q_plus, prioritized_sweeping
+from jaxplan.background.q_planning import q_planning
+from jaxplan.background.records import Run, RunState
+from jaxplan.background.rtdp import rtdp
 from jaxplan.decision.heuristic_search import heuristic_search
 from jaxplan.decision.mcts import mcts
 from jaxplan.decision.records import Decision, Estimate, Trajectory
@@ -25,6 +30,8 @@ from jaxplan.exact.solvers import (
 from jaxplan.exact.variance import return_variance
 from jaxplan.exact.visits import expected_visits
 from jaxplan.host.csv_model import read_csv
+from jaxplan.host.files.netcdf import load, save
+from jaxplan.host.sweeps.sweep import sweep
 from jaxplan.models.mdp import MDP
 from jaxplan.models.simulator import Simulator
 from jaxplan.models.stack import stack
@@ -32,16 +39,21 @@ from jaxplan.models.status import Status
 
 __all__ = [
     "MDP",
+    "Agent",
     "Decision",
     "ErrorRate",
     "Estimate",
     "FiniteHorizonSolution",
+    "Run",
+    "RunState",
     "Simulator",
     "Solution",
     "Status",
     "Trajectory",
     "backward_induction",
     "bellman_residual",
+    "dyna_q",
+    "dyna_q_plus",
     "estimate_q_values",
     "estimate_value",
     "evaluate_policy",
@@ -50,19 +62,26 @@ __all__ = [
     "expected_visits",
     "greedy_policy",
     "heuristic_search",
+    "load",
     "mcts",
     "modified_policy_iteration",
     "normal_error_rate",
     "planner_error_rate",
+    "plot",
     "policy_iteration",
+    "prioritized_sweeping",
+    "q_planning",
     "q_values",
     "read_csv",
     "return_variance",
     "rollout",
     "rollout_planner",
     "rollouts_needed",
+    "rtdp",
+    "save",
     "simulate_error_rate",
     "solve",
     "stack",
+    "sweep",
     "value_iteration",
 ]
