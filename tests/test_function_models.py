@@ -250,3 +250,10 @@ def test_stack_keeps_one_function_and_tabulates_a_mixture():
     assert same.probabilities is None and mixed.outcomes is None
     for both in (same, mixed, same.tabulated()):
         np.testing.assert_allclose(jaxplan.q_values(both, values, 0.9), alone, 0, 1e-6)
+
+
+def test_dyna_learns_as_on_the_table():
+    models = lazy(*plain_tables()), listed(*plain_tables())
+    runs = [jaxplan.dyna_q(KEY, m, 0.9, planning_steps=2, num_episodes=9) for m in models]
+    assert runs[0].converged and (runs[0].episode_lengths == runs[1].episode_lengths).all()
+    np.testing.assert_allclose(runs[0].q_values, runs[1].q_values, 1e-5)

@@ -18,9 +18,11 @@ from jaxplan.background.records import Run, RunState, Walk
 from jaxplan.background.rules import Rules
 from jaxplan.background.values import Values
 from jaxplan.models.checks import as_floats, as_numbers, replace_bad, with_axes
+from jaxplan.models.from_function import SOME_DONE, WIDEST
 from jaxplan.models.mdp import MDP
 from jaxplan.models.numerics import is_traced
 from jaxplan.models.simulator import Simulator
+from jaxplan.models.wide import extra_totals
 from jaxplan.operators.batching import Arrays, ranked
 from jaxplan.operators.problem import Problem, static_count
 from jaxplan.operators.sampling import thresholds
@@ -57,8 +59,11 @@ class Background(Task):
             spent = self.added.get(ranked("spent", 1), np.zeros(states, bool))
             widest, can_end = _survey(model.arrays, spent)
             deterministic = widest <= 1
-            self.slots = model.probabilities.shape[-1] + (model.termination is not None)
-            if model.next_states is None and not is_traced(widest):
+            self.slots = model.num_outcomes + (model.termination is not None)
+            if model.extra_pairs is not None:
+                # Room for the widest row in every pair would take a dense table's memory.
+                self.slots = max(self.slots, DEFAULT_SLOTS)
+            if model.next_states is None and model.outcomes is None and not is_traced(widest):
                 self.slots = int(np.max(np.asarray(widest), initial=1))
         elif jax.tree.leaves(self._state)[0].dtype != np.int32:
             raise ValueError("step must return the next state as an int32")
@@ -232,8 +237,15 @@ _thresholds = jax.jit(thresholds)
 @jax.jit
 def _survey(arrays: Arrays, spent: Array) -> tuple[Array, Array]:
     """The most outcomes of any pair in play, and whether an episode can end at all."""
+    if WIDEST in arrays:
+        return arrays[WIDEST], arrays[SOME_DONE] | spent.any(-1)
     possible, stops = arrays["probabilities"] > 0, arrays.get("termination", 0) > 0
     in_play = arrays.get("allowed", True) & ~spent[..., None]
     ends = (stops | (possible & arrays.get("done", False)).any(-1)) & in_play
-    widest = jnp.where(in_play, possible.sum(-1) + stops, 0).max((-2, -1))
+    counts = possible.sum(-1) + stops
+    if "extra_pairs" in arrays:
+        possible = arrays["extra_probabilities"] > 0
+        counts += extra_totals(arrays, possible)
+        ends |= in_play & (extra_totals(arrays, possible & arrays.get("extra_done", False)) > 0)
+    widest = jnp.where(in_play, counts, 0).max((-2, -1))
     return widest, ends.any((-2, -1)) | spent.any(-1)

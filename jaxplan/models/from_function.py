@@ -23,8 +23,10 @@ MOST_TABULATED_ENTRIES = 2**20
 _MOST_PAIRS = 2**31 - 1
 # The fewest floats that a solver holds for each pair, and for each state.
 _PAIR_FLOATS, _STATE_FLOATS = 4, 16
-# Samplers need these two, which would cost each of their calls a pass over the whole model.
+# Samplers need these, which would cost each of their calls a pass over the whole model.
 SPENT, LEAST_ENDING = ranked("spent", 1), ranked("least_ending", 0)
+WIDEST, SOME_DONE = ranked("widest", 0), ranked("some_done", 0)
+SURVEYED = (SPENT, LEAST_ENDING, WIDEST, SOME_DONE)
 _TABLE_NAME = "the probabilities of outcomes"
 
 
@@ -43,8 +45,8 @@ def function_fields(
 
     fields: dict[str, Any] = {"probabilities": None, "rewards": None}
     checks, fixed = Checks(), jax.lax.stop_gradient(arrays)
-    allowed, sound, spent, least_ending = _survey(outcomes, fixed)
-    arrays |= {SPENT: spent, LEAST_ENDING: least_ending}
+    allowed, sound, *surveyed = _survey(outcomes, fixed)
+    arrays |= dict(zip(SURVEYED, surveyed, strict=True))
     if is_traced(sound):
         checks.valid = sound.all()
     elif not np.asarray(sound).all():
@@ -156,7 +158,8 @@ def _survey(outcomes: Outcomes, params: dict[str, Array]) -> tuple[Array, ...]:
 
     Returns:
         The allowed actions, whether each state's rows pass the checks of a table, the states that
-        can earn nothing more, and the least chance of ending in any other.
+        can earn nothing more, and over the pairs of the others: the least chance of ending, the
+        most outcomes that can happen, and whether any of those is `done`.
     """
 
     def survey(states: Array) -> tuple[Array, ...]:
@@ -167,11 +170,15 @@ def _survey(outcomes: Outcomes, params: dict[str, Array]) -> tuple[Array, ...]:
         rows = {name: array[:, 0] for name, array in rows.items()}
         spent = (is_idle(rows, states[:, None, None]).all(-1) | ~rows["allowed"]).all(-1)
         ending = jnp.where(rows.get("done", False), rows["probabilities"], 0).sum(-1)
-        ending = jnp.where(rows["allowed"] & ~spent[:, None], ending, 1).min(-1)
-        return rows["allowed"], checks.valid, spent, ending
+        in_play = rows["allowed"] & ~spent[:, None]
+        widest = jnp.where(in_play, (rows["probabilities"] > 0).sum(-1), 0).max(-1)
+        least, ends = jnp.where(in_play, ending, 1).min(-1), (in_play & (ending > 0)).any(-1)
+        return rows["allowed"], checks.valid, spent, least, widest, ends
 
-    *found, ending = map_chunks(survey, outcomes.sizes[0], math.prod(outcomes.sizes[1:]))
-    return *found, ending.min()
+    *found, least, widest, ends = map_chunks(
+        survey, outcomes.sizes[0], math.prod(outcomes.sizes[1:])
+    )
+    return *found, least.min(), widest.max(), ends.any()
 
 
 def _explain(outcomes: Outcomes, params: dict[str, Array], state: int) -> None:

@@ -48,7 +48,7 @@ class MDP:
             R extra rows, and this is each one's `state * A + action`, in order.
         extra_probabilities, extra_next_states, extra_transition_rewards, extra_done: `[..., R, 8]`.
         outcomes: the function of a model that was not tabulated.
-        params: the arrays that it reads, and two that samplers need of it, by name.
+        params: the arrays that it reads, and a few that samplers need of it, by name.
     """
 
     probabilities: Array

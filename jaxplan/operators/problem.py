@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxplan.models.checks import Checks, as_floats, as_numbers, replace_bad, with_axes
-from jaxplan.models.from_function import LEAST_ENDING, SPENT
+from jaxplan.models.from_function import SURVEYED
 from jaxplan.models.mdp import MDP
 from jaxplan.models.numerics import is_traced, namespace, working_dtype
 from jaxplan.models.status import Status
@@ -30,7 +30,7 @@ class Problem:
             raise ValueError("mdp was built in float64, which is not enabled here")
         self.checks = Checks(mdp.state_names, mdp.action_names)
         self.checks.valid = mdp.valid
-        unread = ("initial", "valid", SPENT, LEAST_ENDING)
+        unread = ("initial", "valid", *SURVEYED)
         self.added: Arrays = {k: v for k, v in mdp.arrays.items() if k not in unread}
         if mdp.outcomes is not None:
             self.added["outcomes"] = mdp.outcomes
