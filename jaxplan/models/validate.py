@@ -20,6 +20,7 @@ from jaxplan.models.checks import (
     replace_bad,
     with_axes,
 )
+from jaxplan.models.memory import require_memory
 from jaxplan.models.numerics import is_traced, namespace, to_host, working_dtype
 from jaxplan.models.storage import to_device, without_shared_axes
 
@@ -35,6 +36,11 @@ RANKS = {
     "terminal": 1,
     "initial": 1,
     "valid": 0,
+    "extra_pairs": 1,
+    "extra_probabilities": 2,
+    "extra_next_states": 2,
+    "extra_transition_rewards": 2,
+    "extra_done": 2,
 }
 
 _PAIR = ("state", "action")
@@ -52,17 +58,27 @@ class Common(TypedDict, total=False):
     action_names: Names
 
 
+def ranked(name: str, rank: int) -> str:
+    """A name for an array that is not in `RANKS`, with its rank written into it."""
+    return f"{name}#{rank}"
+
+
+def rank_of(name: str, ranks: dict[str, int] = RANKS) -> int:
+    """How many trailing axes of the array called `name` belong to one member."""
+    return ranks[name] if name in ranks else int(name.rpartition("#")[2])
+
+
 def batch_shapes(arrays: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     """The leading axes of each of a model's arrays."""
     shapes = {}
     for name, array in arrays.items():
         if array is not None:
-            if array.ndim < RANKS[name]:
+            if array.ndim < rank_of(name):
                 raise ValueError(
                     f"the model's {name} lost an axis to vmap, but all members share it; "
                     "pass in_axes=mdp.vmap_axes"
                 )
-            shapes[name] = array.shape[: array.ndim - RANKS[name]]
+            shapes[name] = array.shape[: array.ndim - rank_of(name)]
     return shapes
 
 
@@ -78,6 +94,7 @@ def model_fields(
     given = dict(
         common, probabilities=probabilities, next_states=next_states, rewards=rewards, done=done
     )
+    _require_room(given)
     probabilities = as_floats(table_name, probabilities, working_dtype())
     if probabilities.ndim < 3 or 0 in probabilities.shape[-3:]:
         raise ValueError(
@@ -91,10 +108,7 @@ def model_fields(
 
     arrays = _shaped(checks, probabilities, given)
     batch = common_batch(batch_shapes(arrays))
-    outcome = (*_PAIR, "next state" if next_states is None else "outcome")
-    unused = _settle_actions(checks, arrays)
-    _clean_rewards(checks, arrays, outcome, unused)
-    _clean_transitions(checks, arrays, table_name, outcome, unused)
+    clean_rows(checks, arrays, table_name, num_states)
     if "initial" in arrays:
         arrays["initial"], _ = checks.distributions("initial", arrays["initial"], ("state",))
     if checks.valid is not None:
@@ -105,6 +119,29 @@ def model_fields(
         kept = without_shared_axes(shape, batch) + array.shape[len(shape) :]
         stored[name] = to_device(array.reshape(kept), given.get(name))
     return {**stored, "state_names": state_names, "action_names": action_names}
+
+
+def clean_rows(checks: Checks, arrays: dict[str, Any], table_name: str, num_states: int) -> None:
+    """Checks the rows in `arrays`, which may be those of only some states, and cleans them."""
+    outcome = (*_PAIR, "outcome" if "next_states" in arrays else "next state")
+    unused = _settle_actions(checks, arrays)
+    _clean_rewards(checks, arrays, outcome, unused)
+    if "next_states" in arrays:
+        arrays["next_states"] = checks.indices(
+            "next_states", arrays["next_states"], num_states, outcome, per_outcome(unused)
+        )
+    _clean_transitions(checks, arrays, table_name, outcome, unused)
+
+
+def _require_room(given: dict[str, Any]) -> None:
+    """A broadcast view or a mapped file can stand for more than would fit once it is copied."""
+    itemsizes = {"next_states": 4, "done": 1, "allowed": 1, "terminal": 1}
+    needed = sum(
+        array.size * itemsizes.get(name, working_dtype().itemsize)
+        for name, array in given.items()
+        if isinstance(array, np.ndarray)
+    )
+    require_memory(needed, "the model's arrays", "see MDP.from_function")
 
 
 def _names(argument: str, names: Names, count: int) -> tuple[Hashable, ...] | None:
@@ -200,10 +237,6 @@ def _clean_transitions(
         checks.require(ok, "termination must be from 0 to 1", _PAIR, termination, unless=unused)
         termination = replace_bad(ok, termination)
     dense = "next_states" not in arrays
-    if not dense:
-        arrays["next_states"] = checks.indices(
-            "next_states", arrays["next_states"], table.shape[-3], outcome, per_outcome(unused)
-        )
 
     def hint(position: Position) -> str:
         *member, _, action = position

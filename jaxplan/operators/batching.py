@@ -1,7 +1,8 @@
 """The scheduler: runs a kernel written for a few lanes over a whole broadcast batch.
 
 A job's arrays are a dictionary. Each has its own leading batch axes, and `RANKS` says from its
-name how many trailing axes belong to one member. What members share is never copied.
+name how many trailing axes belong to one member. What members share is never copied. A function
+model adds "outcomes", which is no array but a pytree without leaves.
 """
 
 import functools
@@ -16,7 +17,10 @@ from jax import Array
 
 from jaxplan.models import validate
 from jaxplan.models.checks import common_batch
+from jaxplan.models.memory import require_memory
 from jaxplan.models.numerics import is_traced, working_dtype
+from jaxplan.models.validate import ranked as ranked
+from jaxplan.operators.footprint import require_room
 from jaxplan.operators.lanes import on_cpu
 from jaxplan.operators.layout import Layout
 from jaxplan.operators.threads import for_each, thread_count
@@ -35,15 +39,17 @@ RANKS = validate.RANKS | {
 _SPOKEN = {"weights": "policy", "incumbent": "initial_policy", "start_state": "state"}
 
 _TASKS_PER_THREAD = 2
-
-
-def ranked(name: str, rank: int) -> str:
-    """A name for an array that is not in `RANKS`, with its rank written into it."""
-    return f"{name}#{rank}"
+_MOST_MEMBERS_CUT_UNCHECKED = 2**24
 
 
 def _rank(name: str) -> int:
-    return RANKS[name] if name in RANKS else int(name.rpartition("#")[2])
+    return validate.rank_of(name, RANKS)
+
+
+def split_static(arrays: Arrays) -> tuple[Arrays, Arrays]:
+    """The entries that are arrays, and those that are not."""
+    static = {name: value for name, value in arrays.items() if name == "outcomes"}
+    return {name: array for name, array in arrays.items() if name not in static}, static
 
 
 def batch_shape(arrays: Arrays) -> tuple[int, ...]:
@@ -51,7 +57,7 @@ def batch_shape(arrays: Arrays) -> tuple[int, ...]:
     return common_batch(
         {
             _SPOKEN.get(name, name.partition("#")[0]): _own_batch(name, array)
-            for name, array in arrays.items()
+            for name, array in split_static(arrays)[0].items()
         }
     )
 
@@ -94,6 +100,7 @@ def _transformable(job: Kernel, options: Any, differentiable: bool) -> Callable[
 
     @mappable.def_vmap
     def add_batch_axis(_: int, mapped: list, arrays: Arrays) -> tuple[Arrays, Any]:
+        arrays, static = split_static(arrays)
         depths = {name: len(_own_batch(name, a)) - mapped[0][name] for name, a in arrays.items()}
         aligned = {
             name: jnp.expand_dims(array, range(1, 1 + max(depths.values()) - depths[name]))
@@ -101,7 +108,7 @@ def _transformable(job: Kernel, options: Any, differentiable: bool) -> Callable[
             else array
             for name, array in arrays.items()
         }
-        results = run_job(job, aligned, options, differentiable=differentiable)
+        results = run_job(job, aligned | static, options, differentiable=differentiable)
         return results, dict.fromkeys(results, True)
 
     function = jax.custom_jvp(lambda arrays: mappable(arrays))
@@ -131,9 +138,14 @@ def map_members(
             It needs a layout with no shared arrays.
     """
     batch = batch_shape(arrays)
+    run = functools.partial(_run_chunks, kernel, options, layout.shared)
+    if (size := math.prod(batch)) > _MOST_MEMBERS_CUT_UNCHECKED:
+        # Even numbering so many takes room, so trace one first to see whether they can fit.
+        require_memory(8 * size, f"a batch of {size:,} members")
+        jax.eval_shape(run, arrays, np.zeros((1, 1), np.int32), None)
     on_host = on_cpu() and not is_traced(arrays)
     xp: Any = np if on_host else jnp
-    threads = thread_count(math.prod(batch) * layout.work) if on_host else 1
+    threads = thread_count(size * layout.work) if on_host else 1
     members, place = _cut(xp, arrays, batch, layout, threads)
     count = len(members)
     if wanted is not None:
@@ -145,7 +157,6 @@ def map_members(
         order = xp.minimum(xp.arange(members.size), wanted.sum() - 1)
         members = found[order].astype(np.int32).reshape(members.shape)
 
-    run = functools.partial(_run_chunks, kernel, options, layout.shared)
     if on_host:
         stacked = _run_on_threads(run, arrays, members, int(count), threads)
     else:
@@ -189,6 +200,7 @@ def _run_chunks(
 ) -> Arrays:
     """The results of the first `count` chunks (all, if None), one member to a row."""
     batch = batch_shape(arrays)
+    arrays, static = split_static(arrays)
 
     def lanes_of(name: str, chunk: Array) -> Array:
         array, own = arrays[name], _own_batch(name, arrays[name])
@@ -208,7 +220,7 @@ def _run_chunks(
 
     @jax.jit
     def run(chunk: Array) -> Arrays:
-        results = kernel({name: lanes_of(name, chunk) for name in arrays}, options)
+        results = kernel({name: lanes_of(name, chunk) for name in arrays} | static, options)
         return {
             name: jnp.moveaxis(jnp.broadcast_to(array, array.shape[:-1] + chunk.shape), -1, 0)
             for name, array in results.items()
@@ -221,6 +233,7 @@ def _run_chunks(
             for name in results
         }
 
+    require_room(run, jax.ShapeDtypeStruct(members.shape[1:], jnp.int32), math.prod(batch), arrays)
     if count is None:
         stacked = jax.lax.map(run, members)
     else:

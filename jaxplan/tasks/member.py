@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxplan.models.carried import Carried
 from jaxplan.models.status import Status
 from jaxplan.operators.batching import Arrays
+from jaxplan.operators.computed_sampling import ComputedSampler
 from jaxplan.operators.sampling import (
     FunctionSampler,
     Noise,
@@ -19,7 +21,7 @@ from jaxplan.operators.sampling import (
     draw_among,
     entry,
 )
-from jaxplan.tasks.functions import Carried
+from jaxplan.operators.wide_sampling import WideSampler
 
 NEGLIGIBLE_WEIGHT = 1e-6
 EPISODE_CAP = 100_000
@@ -70,8 +72,12 @@ class Member:
                 mask and (lambda state: mask(params, state)),
                 self.dtype,
             )
+        elif "outcomes" in arrays:
+            self.state = self.arrays["start_state"]
+            self.sampler = ComputedSampler(arrays | self.arrays, arrays["outcomes"])
         else:
-            self.state, self.sampler = self.arrays["start_state"], TableSampler(self.arrays)
+            kind = WideSampler if "extra_pairs" in arrays else TableSampler
+            self.state, self.sampler = self.arrays["start_state"], kind(self.arrays)
 
     def function(self, name: str) -> Callable[..., Any] | None:
         """The user's function that the task added as `name`, if it did."""

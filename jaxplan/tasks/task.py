@@ -8,12 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxplan.models.carried import Carried, carry
 from jaxplan.models.checks import Checks, as_numbers
+from jaxplan.models.from_function import LEAST_ENDING, SPENT
 from jaxplan.models.keys import typed_keys
 from jaxplan.models.mdp import MDP
 from jaxplan.models.numerics import is_traced, working_dtype
 from jaxplan.models.simulator import Simulator
 from jaxplan.models.status import Status
+from jaxplan.models.wide import extra_totals
 from jaxplan.operators.batching import Arrays, batch_shape, map_members, ranked, run_job
 from jaxplan.operators.bits import key_words
 from jaxplan.operators.lanes import on_cpu
@@ -21,7 +24,7 @@ from jaxplan.operators.layout import Layout
 from jaxplan.operators.members import over_lanes
 from jaxplan.operators.problem import Problem, blank_invalid
 from jaxplan.operators.sampling import sampling_tables, thresholds
-from jaxplan.tasks.functions import Carried, carry
+from jaxplan.operators.wide_sampling import extra_thresholds
 from jaxplan.tasks.member import Member, Parts
 
 # (one member, hashable options) -> its results, with a "status"
@@ -54,11 +57,18 @@ class Task(Problem):
         state = as_numbers("state", state)
         self.added["start_state"] = self.checks.indices("state", state, mdp.num_states, ())
         self._state: Any = jax.ShapeDtypeStruct((), jnp.int32)
-        table, spent, least_ending = _tables(mdp.arrays)
-        del self.added["probabilities"]
-        self.added |= {ranked("thresholds", 3): table, ranked("least_ending", 0): least_ending}
+        if mdp.outcomes is None:
+            table, spent, least_ending = _tables(mdp.arrays)
+            del self.added["probabilities"]
+            self.added[ranked("thresholds", 3)] = table
+            if mdp.extra_pairs is not None:
+                table = extra_thresholds(mdp.extra_pairs, self.added.pop("extra_probabilities"))
+                self.added[ranked("extra_thresholds", 2)] = table
+        else:
+            spent, least_ending = mdp.arrays[SPENT], mdp.arrays[LEAST_ENDING]
+        self.added[LEAST_ENDING] = least_ending
         if is_traced(spent) or np.asarray(spent).any():
-            self.added[ranked("spent", 1)] = spent
+            self.added[SPENT] = spent
 
     def _add_simulator(self, simulator: Simulator, state: Any) -> None:
         params = self._add_tree("params", simulator.params)
@@ -118,7 +128,7 @@ class Task(Problem):
 
     def expectations(self) -> None:
         """Adds what the sampler's `expected` needs. The model must be an `MDP`."""
-        self.added["probabilities"] = self.mdp.probabilities
+        self.added |= {k: v for k, v in self.mdp.arrays.items() if k.endswith("probabilities")}
 
     def horizon(self, value: Any) -> None:
         """Adds the most steps of an episode, for `Member.step_limit`, unless it is None."""
@@ -153,7 +163,10 @@ class Task(Problem):
         parts = Parts(
             self.model.num_actions, tuple(self._trees.items()), tuple(self._functions.items())
         )
-        if any(function.calls_lapack for function in self._functions.values()):
+        functions = [*self._functions.values()]
+        if "outcomes" in self.added:
+            functions.append(self.added["outcomes"].function)
+        if any(function.calls_lapack for function in functions):
             # Batched LAPACK calls from several threads can deadlock, so ask for no threads.
             work = 0
         job = _Job(planner, options, parts, Layout(lanes, work), sequential)
@@ -199,6 +212,8 @@ def _tables(arrays: Arrays) -> tuple[Array, Array, Array]:
     ending = arrays.get("termination", 0 * arrays["rewards"])
     if "done" in arrays:
         ending += jnp.where(arrays["done"], arrays["probabilities"], 0).sum(-1)
+    if "extra_done" in arrays:
+        ending += extra_totals(arrays, arrays["extra_done"] * arrays["extra_probabilities"])
     table, spent = sampling_tables(arrays)
     in_play = arrays.get("allowed", True) & ~spent[..., None]
     return table, spent, jnp.where(in_play, ending, 1).min((-2, -1))
