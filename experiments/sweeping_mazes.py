@@ -1,8 +1,8 @@
 """How many updates does prioritized sweeping save, on the Dyna maze at finer resolutions?
 
-Both agents plan 5 steps with a step size of 1. The threshold is 0, as far values in the largest maze
-are themselves near 1e-4. After each episode the greedy path is followed, and
-an agent has finished once that path is within a fifth of the shortest. A few settle on a longer
+Both agents plan 5 steps with a step size of 1. The threshold is 0, as far values in the largest
+maze are themselves near 1e-4. After each episode the greedy path is followed, and an agent
+has finished once that path is within a fifth of the shortest. A few settle on a longer
 route for hundreds of episodes, so the table has medians, and the plot the runs that finish.
 
 A real step counts as an update for both, since each works out its error. Prioritized sweeping

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from jaxplan import MDP, stack
+from jaxplan import MDP, examples, stack
 
 pytestmark = pytest.mark.usefixtures("precision")
 
@@ -621,3 +621,9 @@ class TestStack:
             other = MDP.from_dense(**dense_arrays())
         with pytest.raises(ValueError, match="one precision"):
             stack([models[0], other])
+
+
+def test_a_long_column_of_members_is_indexed_in_order():
+    chances = np.linspace(0, 1, 9000)
+    picked = examples.taxi(chances)[:, None]
+    np.testing.assert_allclose(picked.termination[:, 0, 0, 0], chances, atol=1e-6)

@@ -15,7 +15,7 @@ import xarray
 
 import jaxplan
 from jaxplan import sweep
-from jaxplan.host.sweeps import directory, machine, schedule
+from jaxplan.host.sweeps import directory, schedule
 from jaxplan.host.sweeps.chunk_shape import choose_chunk_shape, footprint
 from jaxplan.host.sweeps.grid import Grid
 from jaxplan.host.sweeps.member import trace_member
@@ -119,7 +119,8 @@ def test_a_swept_agent_leaves_out_its_carry_and_a_saved_one_goes_on(tmp_path):
     assert (found["update_counts"] == np.asarray(run.update_counts)).all()
     member = trace_member(learn, Grid.of({"epsilon": epsilons}), key)
     joined = jax.default_backend() == "cpu" and jax.__version_info__ < (0, 13)
-    assert len(useful_devices(member, jax.devices()[:1] * 2)) == (1 if joined else 2)
+    monkeypatch.setattr(jax, "local_devices", lambda backend: jax.devices()[:1] * 2)
+    assert len(useful_devices(member)) == (1 if joined else 2)
     jaxplan.save(tmp_path / "run.nc", run)
     restored = jaxplan.load(tmp_path / "run.nc").state
     assert (
@@ -215,20 +216,20 @@ def test_working_memory_does_not_grow_with_the_grid(calls):
 def test_a_chunk_shrinks_if_the_compiler_needs_more(calls, monkeypatch):
     monkeypatch.setattr(schedule, "footprint", lambda *_: {frozenset(): 0, frozenset([0]): 4})
     monkeypatch.setattr(schedule, "thread_count", lambda _: 2)
-    monkeypatch.setattr(machine, "device_memory", lambda _: 400_000)
+    monkeypatch.setenv("JAXPLAN_MEMORY_GB", "4e-4")
 
     def function(a):
         return jnp.sort(jnp.cos(a * jnp.arange(5000.0)))[-1]
 
     assert (sweep(function, {"a": np.arange(64.0)}, chunk_size=64)["result"] == 1).all()
     assert calls[0][0].memory <= 100_000
-    monkeypatch.setattr(machine, "device_memory", lambda _: 1000)
-    with pytest.raises(MemoryError, match="one member needs"):
+    monkeypatch.setenv("JAXPLAN_MEMORY_GB", "1e-6")
+    with pytest.raises(MemoryError, match="one member would need"):
         sweep(function, {"a": [1.0]})
 
 
 def test_results_that_cannot_fit_are_refused():
-    with pytest.raises(MemoryError, match=r"1,000,000,000,000 members need [\d,]+ GB"):
+    with pytest.raises(MemoryError, match=r"1,000,000,000,000 members would need at least \d"):
         sweep(product, {"a": np.zeros(10**6), "b": np.zeros(10**6)})
 
 

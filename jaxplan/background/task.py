@@ -119,7 +119,9 @@ class Background(Task):
             work=2**15,
             sequential=True,
         )
-        state = jax.tree.unflatten(structure, [results.pop(f"state/{i}") for i in range(len(leaves))])
+        state = jax.tree.unflatten(
+            structure, [results.pop(f"state/{i}") for i in range(len(leaves))]
+        )
         return Run(state.values.q, state.values.total, state.values.counts, state=state, **results)
 
     def _add_init(self, init: RunState, blank: RunState) -> None:

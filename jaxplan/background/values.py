@@ -57,8 +57,8 @@ class Values:
         number = total(made) if made.ndim else made
         return Values(
             q,
-            put(self.highest, where[0], _highest(row), True),
-            put(self.counts, where, get(self.counts, *where) + made, True),
+            put(self.highest, where[0], _highest(row)),
+            put(self.counts, where, get(self.counts, *where) + made),
             jnp.minimum(self.total, _MOST_UPDATES - number) + number,
         )
 

@@ -18,6 +18,7 @@ from jaxplan.decision.tree import Edges, Tree
 from jaxplan.models.mdp import MDP
 from jaxplan.models.simulator import Simulator
 from jaxplan.operators.batching import Arrays
+from jaxplan.operators.in_place import in_any_lane
 from jaxplan.operators.lanes import some, total, where_lanes
 from jaxplan.operators.problem import static_count
 from jaxplan.operators.sampling import Noise, draw_best, entry
@@ -223,7 +224,7 @@ def _select(
     zero = jnp.int32(0)
     root = _Walk(zero, zero, member.state, zero, jnp.asarray(False), jnp.asarray(True))
     start = root, path._replace(length=zero), Noise.at(member.words, number, zero)
-    return jax.lax.while_loop(lambda c: _in_any_lane(c[0].node != tree.none), descend, start)[:2]
+    return jax.lax.while_loop(lambda c: in_any_lane(c[0].node != tree.none), descend, start)[:2]
 
 
 def _roll_out(
@@ -264,15 +265,3 @@ def _back_up(
         return tree, jnp.where(step < depth, value, below)
 
     return jax.lax.fori_loop(jnp.int32(0), path.length, climb, (tree, value))[0]
-
-
-@jax.custom_batching.custom_vmap
-def _in_any_lane(flag: Array) -> Array:
-    """`flag`, or under `vmap` whether it holds for any member.
-
-    A loop whose members stop at different times copies all that it carries at every step.
-    """
-    return flag.any()
-
-
-_in_any_lane.def_vmap(lambda _, __, flag: (_in_any_lane(flag), False))

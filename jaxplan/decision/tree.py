@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxplan.operators.bits import scramble
+from jaxplan.operators.in_place import get, put
 from jaxplan.operators.lanes import largest, smallest, total
 
 # There is a bucket for each node, so in a full tree about one in 100,000 has no room. A state that
@@ -88,56 +90,41 @@ class Tree(NamedTuple):
     def edges(self, node: Array) -> Edges:
         """The edges `[A]` that leave `node`."""
         return Edges(
-            *_get(self.statistics.reshape(len(self.origins), -1, len(Edges._fields)), node).T
+            *get(self.statistics.reshape(len(self.origins), -1, len(Edges._fields)), node).T
         )
 
     def child(self, origin: Array, state: Any) -> Array:
         """The node for `state` from `origin`, or `none`."""
         words = _words(state)
         bucket, code = self._hash(origin, words)
-        codes, nodes = _get(self.buckets, bucket)
+        codes, nodes = get(self.buckets, bucket)
         node = largest(jnp.where(codes == code, nodes, 0))
-        same = (_get(self.origins, node) == origin) & (_get(self.states, node) == words).all()
+        same = (get(self.origins, node) == origin) & (get(self.states, node) == words).all()
         return jnp.where(same, node, self.none)
 
     def with_child(self, node: Array, origin: Array, state: Any, wanted: Array) -> "Tree":
         """With the unused `node` as the child for `state` from `origin`, if that is `wanted`."""
         words = _words(state)
         bucket, code = self._hash(origin, words)
-        held = _get(self.buckets, bucket)
+        held = get(self.buckets, bucket)
         free = wanted & (jnp.arange(_BUCKET) == total((held[1] > 0).astype(jnp.int32)))
         held = jnp.where(free, jnp.stack([code, node])[:, None], held)
         return self._replace(
-            origins=_set(self.origins, node, origin),
-            states=_set(self.states, node, words),
-            buckets=_set(self.buckets, bucket, held),
+            origins=put(self.origins, node, origin),
+            states=put(self.states, node, words),
+            buckets=put(self.buckets, bucket, held),
         )
 
     def with_return(self, edge: Array, value: Array) -> "Tree":
         """With `value` added to the returns of `edge`."""
-        added = Edges(*_get(self.statistics, edge)).add(value)
-        return self._replace(statistics=_set(self.statistics, edge, jnp.stack(added)))
+        added = Edges(*get(self.statistics, edge)).add(value)
+        return self._replace(statistics=put(self.statistics, edge, jnp.stack(added)))
 
     def _hash(self, origin: Array, words: Array) -> tuple[Array, Array]:
         """The bucket of a child, and a code that tells it from the others there."""
-        salts = _scramble(jnp.arange(1, len(words) + 1, dtype=jnp.uint32))
-        code = _scramble(origin.astype(jnp.uint32) + _scramble(words + salts).sum(dtype=jnp.uint32))
+        salts = scramble(jnp.arange(1, len(words) + 1, dtype=jnp.uint32))
+        code = scramble(origin.astype(jnp.uint32) + scramble(words + salts).sum(dtype=jnp.uint32))
         return (code & (len(self.buckets) - 1)).astype(jnp.int32), code.astype(jnp.int32)
-
-
-def _get(array: Array, index: Array) -> Array:
-    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def _set(array: Array, index: Array, value: Array) -> Array:
-    return array.at[index].set(value, mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def _scramble(word: Array) -> Array:
-    """The last stage of MurmurHash3: one to one, with each bit depending on all."""
-    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
-    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
-    return word ^ (word >> 16)
 
 
 def _words(state: Any) -> Array:

@@ -5,11 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
 
 from jaxplan.models.numerics import is_traced
-
-_LAPACK = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "schur", "svd", "triangular_solve"}
+from jaxplan.models.traces import equations, is_lapack
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +45,4 @@ def carry(function: Callable[..., Any], *examples: Any) -> tuple[Carried, list, 
 
 
 def _calls_lapack(jaxpr: Any) -> bool:
-    return any(
-        equation.primitive.name in _LAPACK
-        or any(map(_calls_lapack, jaxprs_in_params(equation.params)))
-        for equation in jaxpr.eqns
-    )
+    return any(map(is_lapack, equations(jaxpr)))

@@ -266,7 +266,9 @@ class MDP:
                     if traced
                     else distinct_rows(np.asarray(rows[chosen]), np.asarray(chosen))
                 )
-                fields[name] = self.arrays[name][namespace(picked).unravel_index(picked, shape)]
+                # NumPy 2.4 unravels a long column wrongly, so this goes through a flat array.
+                place = namespace(picked).unravel_index(picked.ravel(), shape)
+                fields[name] = self.arrays[name][tuple(p.reshape(picked.shape) for p in place)]
         if traced:
             fields["valid"] = fields.get("valid", self.valid is None or self.valid) & (chosen >= 0)
         return self._with_arrays(fields)

@@ -17,19 +17,29 @@ class TooLargeError(MemoryError, ValueError):
     """The arguments ask for more memory than there is."""
 
 
-def require_memory(needed: float, what: str, advice: str = "") -> None:
-    """Raises unless `needed` bytes can fit. `what` is the subject of the message."""
-    if needed > (limit := memory_limit()):
+def require_memory(needed: float, what: str, advice: str = "", limit: float | None = None) -> None:
+    """Raises unless `needed` bytes fit the default device, or `limit`. `what` is the subject."""
+    if needed > (limit := limit or memory_limit()):
         raise TooLargeError(
             f"{what} would need at least {spoken_size(needed)} of memory, past the limit of "
             f"{spoken_size(limit)} here{'; ' if advice else ''}{advice}"
         )
 
 
-def memory_limit() -> float:
-    """The bytes that the default device has in all, so that no refusal depends on the moment."""
+def memory_limit(device: Any = None) -> float:
+    """The bytes that a device has in all, so that no refusal depends on the moment."""
+    device = device or jax.local_devices()[0]
+    return _override() or (device.memory_stats() or {}).get("bytes_limit") or host_memory()
+
+
+def host_memory() -> float:
+    """The bytes of the machine or of its container, whichever has fewer. Infinite if unknown."""
+    return _override() or _installed()
+
+
+def _override() -> float | None:
     if not (text := os.environ.get(_OVERRIDE)):
-        return _installed()
+        return None
     with contextlib.suppress(ValueError):
         if float(text) > 0:
             return float(text) * 1e9
@@ -43,8 +53,6 @@ def bytes_of(tree: Any) -> int:
 
 @functools.cache
 def _installed() -> float:
-    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
-        return limit
     limits = [math.inf]
     with contextlib.suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))

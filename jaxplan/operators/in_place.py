@@ -30,10 +30,12 @@ def get(table: Array, *index: Any) -> Array:
     return found.reshape(rest)
 
 
-def put(table: Array, index: Any, value: Any, when: Flag) -> Array:
+def put(table: Array, index: Any, value: Any, when: Flag = True) -> Array:
     """`table` with `value` at `index`, an integer or a tuple of them, if `when` holds."""
     index = index if isinstance(index, tuple) else (index,)
-    value = jnp.where(when, jnp.asarray(value, table.dtype), get(table, *index))
+    value = jnp.asarray(value, table.dtype)
+    if when is not True:
+        value = jnp.where(when, value, get(table, *index))
     return jax.lax.dynamic_update_slice(
         table,
         jnp.expand_dims(value, range(len(index))),

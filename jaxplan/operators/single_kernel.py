@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import jaxprs_in_params
 
+from jaxplan.models.traces import equations
 from jaxplan.operators.batching import Arrays
 from jaxplan.operators.lanes import on_cpu
 
@@ -48,7 +48,7 @@ def single_kernel(
         read = sum((array.ravel()[0] > 0).astype(jnp.int32) for array in arrays.values())
         return function(arrays), jnp.asarray(read)
 
-    if not _is_plain(compiled.trace(example).jaxpr.jaxpr):
+    if not all(map(_is_plain, equations(compiled.trace(example).jaxpr.jaxpr))):
         return None
 
     def joined(arrays: Arrays) -> Arrays:
@@ -65,14 +65,11 @@ def _is_real(array: Array) -> bool:
     return any(jnp.issubdtype(array.dtype, kind) for kind in (bool, jnp.integer, jnp.floating))
 
 
-def _is_plain(jaxpr: Any) -> bool:
-    def is_plain(equation: Any) -> bool:
-        name, inputs = equation.primitive.name, equation.invars
-        if name.startswith("scatter"):
-            # A scatter to one place becomes an update of a slice.
-            return math.prod(inputs[1].aval.shape[:-1]) == 1
-        if name in _REDUCTIONS:
-            return inputs[0].aval.size <= _LONGEST_REDUCTION
-        return name in _PLAIN and all(map(_is_plain, jaxprs_in_params(equation.params)))
-
-    return all(map(is_plain, jaxpr.eqns))
+def _is_plain(equation: Any) -> bool:
+    name, inputs = equation.primitive.name, equation.invars
+    if name.startswith("scatter"):
+        # A scatter to one place becomes an update of a slice.
+        return math.prod(inputs[1].aval.shape[:-1]) == 1
+    if name in _REDUCTIONS:
+        return inputs[0].aval.size <= _LONGEST_REDUCTION
+    return name in _PLAIN

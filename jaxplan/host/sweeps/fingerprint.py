@@ -10,13 +10,13 @@ import hashlib
 import re
 import types
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import Literal
 
 # These settings change results only after tracing.
 _SETTINGS = ("jax_enable_x64", "jax_threefry_partitionable", "jax_default_matmul_precision")
@@ -40,18 +40,6 @@ def array_digest(array: Any) -> str:
     digest = hashlib.sha256(kind.encode())
     digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
-
-
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """Every operation in a trace, nested ones too."""
-    waiting, seen = [jaxpr], set()
-    while waiting:
-        for equation in waiting.pop().eqns:
-            yield equation
-            for inner in jaxprs_in_params(equation.params):
-                if id(inner) not in seen:
-                    seen.add(id(inner))
-                    waiting.append(inner)
 
 
 def calls_back(equation: Any) -> bool:

@@ -13,10 +13,11 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxplan.host.sweeps.fingerprint import calls_back, equations
+from jaxplan.host.sweeps.fingerprint import calls_back
 from jaxplan.host.sweeps.grid import Box, Grid, box_shape
 from jaxplan.host.sweeps.member import TracedMember
 from jaxplan.models.numerics import working_dtype
+from jaxplan.models.traces import equations, is_lapack
 
 _CHUNKS = "chunks"
 _MOST_KEPT = 16
@@ -117,12 +118,15 @@ class Program:
         return _Compiled(executable, devices, memory, deadlocks or any(map(calls_back, operations)))
 
 
-def useful_devices(member: TracedMember, devices: list[Any]) -> list[Any]:
-    """`devices`, or only the first where threads on it are faster.
+def useful_devices(member: TracedMember) -> list[Any]:
+    """This process's devices, or the one that `jax.default_device` names, or just the first CPU.
 
     Under `shard_map`, XLA takes apart what `single_kernel` has joined, which makes the samplers
     several times slower. CPU devices share their cores, so using one loses nothing.
     """
+    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    chosen = not (default is None or isinstance(default, str))
+    devices = [default] if chosen else jax.local_devices(backend=default)
     if len(devices) == 1 or devices[0].platform != "cpu":
         return devices
     names = (equation.primitive.name for equation in equations(member.program.jaxpr))
@@ -166,6 +170,6 @@ def _shardings(devices: list[Any]) -> tuple[Any, Any]:
 
 def _is_batched_lapack(equation: Any) -> bool:
     """Two such calls at once can each wait for threads that the other holds."""
-    name = equation.primitive.name
-    lapack = name in ("geqrf", "geqp3") or hasattr(jax.lax.linalg, f"{name}_p")
-    return lapack and any(math.prod(atom.aval.shape[:-2]) > 1 for atom in equation.invars)
+    return is_lapack(equation) and any(
+        math.prod(atom.aval.shape[:-2]) > 1 for atom in equation.invars
+    )

@@ -11,12 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxplan.host.sweeps import machine, processes
+from jaxplan.host.sweeps import processes
 from jaxplan.host.sweeps.chunk_shape import choose_chunk_shape, footprint
 from jaxplan.host.sweeps.directory import Directory
 from jaxplan.host.sweeps.grid import Box, Grid, box_shape
 from jaxplan.host.sweeps.member import TracedMember
 from jaxplan.host.sweeps.program import Program, useful_devices
+from jaxplan.models.memory import host_memory, memory_limit, require_memory
 from jaxplan.operators.threads import for_each, thread_count
 
 # A CPU is fastest on chunks that stay near its cache, and an accelerator on the largest that fit.
@@ -37,11 +38,8 @@ class Results:
     def __init__(self, grid: Grid, member: TracedMember) -> None:
         likes = {name: like for name, (_, like) in member.variables.items()}
         size = grid.size * (1 + sum(like.size * like.dtype.itemsize for like in likes.values()))
-        if size > (memory := machine.host_memory()):
-            raise MemoryError(
-                f"the results of {grid.size:,} members need {machine.in_gigabytes(size)}, and this "
-                f"machine has {machine.in_gigabytes(memory)}; return less from the function"
-            )
+        what = f"the results of {grid.size:,} members"
+        require_memory(size, what, "return less from the function", host_memory())
         self.arrays = {k: np.empty(grid.shape + v.shape, v.dtype) for k, v in likes.items()}
         self.done = np.zeros(grid.shape, bool)
 
@@ -71,8 +69,10 @@ def prepare(
     member: TracedMember, digest: str, grid: Grid, chunk_size: int | None
 ) -> tuple[Program, int]:
     """The program, with the same chunk shape in every process, and how many threads call it."""
-    devices = useful_devices(member, machine.local_devices())
-    cpu, memory = devices[0].platform == "cpu", machine.device_memory(devices)
+    devices = useful_devices(member)
+    cpu = devices[0].platform == "cpu"
+    # CPU devices share the host's memory.
+    memory = min(map(memory_limit, devices)) / (len(devices) if cpu else 1)
     # On an accelerator, a second thread stores one chunk while the next is computed.
     threads = max(1, thread_count(sys.maxsize) // len(devices)) if cpu else 2
     budget = _CPU_CHUNK_BYTES if cpu else memory * _ACCELERATOR_SHARE
@@ -94,11 +94,8 @@ def prepare(
         shape = tuple(processes.gather(shape)[0])
         with processes.together():
             program = Program(member, digest, grid, shape, devices[: grid.num_chunks(shape)])
-            if program.memory > memory and math.prod(shape) == 1:
-                raise MemoryError(
-                    f"one member needs {machine.in_gigabytes(program.memory)}, and its device has "
-                    f"{machine.in_gigabytes(memory)}"
-                )
+            if math.prod(shape) == 1:
+                require_memory(program.memory, "one member", limit=memory)
         # The compiler knows better than the footprint, but asking it costs a compilation.
         excess = max(processes.gather(program.memory / allowed))
         if excess <= 1 or math.prod(shape) == 1:
