@@ -13,7 +13,7 @@ import jaxplan
 from jaxplan import MDP, Status
 
 ALL = json.loads((pathlib.Path(__file__).parent / "known_answers.json").read_text())
-ENDLESS = [case for case in ALL if "horizon" not in case]
+ENDLESS = [case for case in ALL if "horizon" not in case and "gain" not in case]
 NAMED = [jaxplan.value_iteration, jaxplan.policy_iteration, jaxplan.modified_policy_iteration]
 
 

@@ -19,6 +19,7 @@ class Status(enum.IntEnum):
     UNBOUNDED = 3
     INVALID = 4
     TRUNCATED = 5
+    GAIN_VARIES = 6
 
     @property
     def message(self) -> str:
@@ -41,6 +42,10 @@ _MESSAGES = {
         "give a horizon, a discount below 1, or a policy that ends"
     ),
     Status.INVALID: "the input is invalid; call outside jit and vmap to see where",
+    Status.GAIN_VARIES: (
+        "the best average reward depends on the starting state, so gain is NaN; "
+        "read gains, which is within the tolerance in every state"
+    ),
 }
 
 

@@ -1,0 +1,162 @@
+"""The share of its time that a policy spends in each state, in the long run.
+
+Two counts of visits give it. One, from the start until a recurrent state is reached, says how much
+each recurrent class receives. The other, over one round trip from a state of each class, is in
+proportion to the class's own distribution, whether or not the class is periodic.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxplan.exact.average.components import Components, end_components, state_numbers
+from jaxplan.exact.chunks import block_of, layout_of, under_policy
+from jaxplan.exact.refine import refine
+from jaxplan.exact.visits import _net_outflow
+from jaxplan.models.mdp import MDP
+from jaxplan.operators.batching import Arrays, map_members, run_job
+from jaxplan.operators.block import Block
+from jaxplan.operators.lanes import LONGEST_UNROLLED, largest, total
+from jaxplan.operators.linear import is_direct, push, solve_chain
+from jaxplan.operators.problem import Problem, blank_invalid
+
+_MOST_SOLVES = 40
+_SETTLING_STEPS = 64
+_LARGEST_SPARSE_ELIMINATION = 2048
+
+
+def stationary_distribution(
+    mdp: MDP, policy: ArrayLike, *, start: ArrayLike | None = None
+) -> Array:
+    """The long-run share of steps that `policy` spends in each state.
+
+    A terminal state keeps what reaches it. Episodes that end in another way are in no state, so the
+    shares sum to 1 less the chance of that. A member that rounding keeps from an accurate answer
+    gets NaN.
+
+    Args:
+        mdp: a model or a batch of them.
+        policy: integer actions `[..., S]`, or floating probabilities `[..., S, A]`.
+        start: integer states `[...]`, or a floating distribution `[..., S]`. The default is the
+            model's own start. It matters only with several recurrent classes, or endings.
+
+    Returns:
+        `[..., S]`.
+    """
+    problem = Problem(mdp, 1)
+    problem.policy("policy", policy)
+    problem.start(start)
+    return run_job(_job, problem.arrays(), None, differentiable=False)["shares"]
+
+
+def _job(arrays: Arrays, _: None) -> Arrays:
+    return map_members(_shares, arrays, None, layout_of(arrays))
+
+
+def _shares(arrays: Arrays, _: None) -> Arrays:
+    chain = under_policy(block_of(arrays), arrays)
+    states, dtype = state_numbers(chain), chain.rewards.dtype
+    start = arrays["start"] if "start" in arrays else states == arrays["start_state"]
+    start = jnp.broadcast_to(start, states.shape).astype(dtype)
+    classes = end_components(chain)
+    recurrent = classes.inside[0]
+    homes = recurrent & _busiest(chain, classes, states)
+
+    # With one class and no way to end, everything arrives there.
+    certain = (total(homes.astype(jnp.int32)) == 1) & (largest(chain.leak[0]) == 0)
+    start = jnp.where(certain, homes, start)
+    ends = jnp.stack([recurrent | certain, homes | ~recurrent])
+    sources = jnp.stack([start, push(chain)(homes.astype(dtype))])
+    arrivals, round_trip = jax.lax.map(lambda job: _visits_until(chain, *job), (ends, sources))
+
+    shares = classes.total(arrivals) * (round_trip / classes.total(round_trip))
+    shares = jnp.where(recurrent, shares, jnp.where(arrays.get("terminal", False), arrivals, 0))
+    return blank_invalid(arrays, {"shares": jnp.where(total(shares) < 2, shares, jnp.nan)})
+
+
+def _busiest(chain: Block, classes: Components, states: Array) -> Array:
+    """One state of each class where mass gathers, so that round trips from it are short."""
+    move = push(chain)
+    mass = classes.inside[0].astype(chain.rewards.dtype)
+    mass = jax.lax.fori_loop(0, _SETTLING_STEPS, lambda _, mass: (mass + move(mass)) / 2, mass)
+    return states == classes.largest(jnp.where(mass == classes.largest(mass), states, 0))
+
+
+def _visits_until(chain: Block, ends: Array, start: Array) -> Array:
+    """The visits to each state, up to and including the first to one of `ends`."""
+    chain = chain.replace(
+        factor=jnp.where(ends, 0, chain.factor), leak=jnp.where(ends, 1, chain.leak)
+    )
+    if len(start) <= LONGEST_UNROLLED:
+        return _eliminate(chain, start)
+    visits, met = _iterate(chain, start)
+    if not is_direct(chain) and len(start) > _LARGEST_SPARSE_ELIMINATION:
+        return jnp.where(met, visits, jnp.nan)
+    return jax.lax.cond(
+        met.all(), lambda: visits, lambda: jnp.where(met, visits, _eliminate(chain, start))
+    )
+
+
+def _iterate(chain: Block, start: Array) -> tuple[Array, Array]:
+    """The visits, and whether they are proved accurate.
+
+    Flow that is not accounted for adds at most as many visits as the longest expected wait for an
+    end. A small residual alone proves nothing, as two regions may exchange less than that.
+    """
+    ones = jnp.ones_like(start)
+    steps = chain.replace(rewards=ones[None], size=ones[None])
+    policy = jnp.zeros(start.shape, jnp.int32)
+    wait = refine(steps, 0 * start, policy, tolerance=0.25, limit=_MOST_SOLVES, may_loop=False)
+    longest = 2 * largest(wait.values[0])
+    # The residual is itself rounded, by about the square of the unit.
+    hopeful = (largest(abs(wait.advantages[0]) + wait.error[0]) <= 0.5) & (
+        longest < chain.unit**-1.3
+    )
+    enough = (1e-10 if start.dtype == jnp.float64 else 1e-6) / longest
+
+    def improve(state: tuple) -> tuple:
+        visits, residual, solves, active = state
+        size = total(abs(residual))
+        tolerance = jnp.where(active, jnp.maximum(enough / 2, 1e-4 * size) / len(start), jnp.inf)
+        change = solve_chain(chain, residual, tolerance * ones, guarded=True, transposed=True)
+        change = jnp.where(active, change, 0)
+        residual -= _net_outflow(chain, change)
+        return visits + change, residual, solves + 1, active & (total(abs(residual)) > enough)
+
+    visits, residual, *_ = jax.lax.while_loop(
+        lambda state: state[3].any() & (state[2] < _MOST_SOLVES),
+        improve,
+        (0 * start, start, 0, hopeful),
+    )
+    return jnp.maximum(visits, 0), hopeful & (total(abs(residual)) <= enough)
+
+
+def _eliminate(chain: Block, start: Array) -> Array:
+    """The visits by state reduction (Grassmann, Taksar and Heyman), which never subtracts.
+
+    Each state in turn is cut out of the chain. What is kept of it is how many visits it gets for
+    one to each later state, and the start counts as the last of those.
+    """
+    size, lanes = start.shape
+    moves = jnp.broadcast_to(chain.table.scaled(chain.factor[0]).square(), (size, size, lanes))
+    leak = jnp.broadcast_to(chain.leak[0], start.shape)
+    places = jnp.arange(size + 1)[:, None]
+
+    def cut_out(state: Array, system: Array) -> Array:
+        onward = jnp.where(places > state, system[state], 0)
+        calls = jnp.where(places > state, system[:, state], 0) / total(onward)
+        return jnp.where(places == state, calls[:, None], system + calls[:, None] * onward)
+
+    def put_back(done: Array, visits: Array) -> Array:
+        state = size - 1 - done
+        return jnp.where(places == state, total(visits * system[:, state]), visits)
+
+    system = jnp.concatenate([jnp.concatenate([moves, start[None]]), _column(leak)], 1)
+    system = jax.lax.fori_loop(0, size, cut_out, system)
+    first = jnp.broadcast_to(places == size, (size + 1, lanes)).astype(start.dtype)
+    return jax.lax.fori_loop(0, size, put_back, first)[:size]
+
+
+def _column(leak: Array) -> Array:
+    return jnp.pad(leak, ((0, 1), (0, 0)))[:, None]
