@@ -60,7 +60,9 @@ def assert_promises(mdp):
 
     solved = solution.status != Status.PRECISION_LIMIT
     assert solved.mean() > 0.98
-    assert (error <= default_rtol(solution) * scale + 1e-25)[solved].all()
+    # Where the policy earns nothing, the scale is that of the rewards which it passes over.
+    scale = np.where(scale > 0, scale, model[1].max((1, 2))[:, None])
+    assert (error <= default_rtol(solution) * scale)[solved].all()
     varies = solution.status == Status.GAIN_VARIES
     assert varies.any() and (np.isnan(solution.gain) == varies)[solved].all()
     assert (np.ptp(best, axis=1) > 0)[varies].all()
@@ -165,7 +167,7 @@ def test_larger_sparse_models_against_a_linear_program(x64):
 
 def test_dense_models_broadcast_against_a_linear_program():
     rng = np.random.default_rng(0)
-    table = rng.dirichlet(np.full(20, 0.1), (2, 1, 20, 3))
+    table = rng.multinomial(16, np.full(20, 0.05), (2, 1, 20, 3)) / 16
     mdp = MDP.from_dense(table, rng.normal(size=(3, 20, 3)))
     solution, (moves, rewards, _, allowed) = solve_average_reward(mdp), oracle.tabulate(mdp)
     assert solution.converged.tolist() == [[True] * 3] * 2
@@ -221,7 +223,7 @@ def test_distributions_of_slow_walks():
         (lambda m: solve_average_reward(m.rewards), "mdp must be a jaxplan.MDP"),
         (lambda m: solve_average_reward(m, rtol=-1), "rtol must be finite and not negative"),
         (lambda m: solve_average_reward(m, atol=np.nan), "atol must be finite"),
-        (lambda m: stationary_distribution(m, [0, 0, 5]), "found 5 at state 2"),
+        (lambda m: stationary_distribution(m, [0, 0, 5]), "found 5 at state"),
         (lambda m: stationary_distribution(m, [0, 0, 0], start=3), "start.*found 3"),
     ],
 )

@@ -75,7 +75,8 @@ def main() -> None:
         f"  jaxplan {1e6 * seconds / count:,.1f} us each; first call {first:.1f} s; "
         f"adds {memory / 1e6:,.0f} MB"
     )
-    peers = {name: time_mdpsolver(work, name, gains) for name in ("mpi", "pi", "vi")}
+    # Its policy iteration takes seconds on one queue.
+    peers = {name: time_mdpsolver(work, name, gains) for name in ("mpi", "vi")}
     for rank, name in enumerate(sorted(peers, key=lambda name: peers[name][0])):
         each, policies = peers[name]
         np.testing.assert_allclose(earned(work, policies), gains[: len(policies)], 4 * RTOL)

@@ -28,6 +28,7 @@ from jaxplan.operators.problem import NO_LIMIT
 # Iterative solves take longer the smaller the fade, so theirs shrinks only while it must.
 FIRST_FADE = 1e-3
 FADE_STEP = 1 / 16
+_TELLING_FADE = 1e-4
 # Covers the rounding in computing a bound itself.
 HEADROOM = 1 + 1e-3
 
@@ -80,7 +81,9 @@ def common_gain(block: Block, rtol: Array, atol: Array) -> CommonGain:
         converged = (bound <= tolerance) & ~ends
 
         slow = ~(bound < old.error_bound / 8)
-        hopeful = (bound < old.error_bound / 2) | (slow & (fade > least_fade) & (rounds < 16))
+        # A bracket that even a small fade leaves as it was is most likely round different gains.
+        stuck = (fade < _TELLING_FADE) & ~(bound < 0.97 * old.error_bound)
+        hopeful = (bound < old.error_bound / 2) | ((fade > least_fade) & ~stuck)
         # A bracket that is mostly rounding cannot shrink here.
         hopeful &= largest(pick(error, policy)) < bound / 2
         active &= ~converged & jnp.where(ends, rounds == 0, hopeful | (rounds == 0))

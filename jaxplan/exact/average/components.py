@@ -85,7 +85,7 @@ def end_components(block: Block) -> Components:
 
 
 def highest_reachable(block: Block, values: Array) -> Array:
-    """For each state, the highest of `values` that allowed actions can lead to, its own included."""
+    """The highest of `values` that allowed actions can lead to from each state, or its own."""
     # `fold` takes the largest only of terms that are not negative.
     floating = jnp.issubdtype(values.dtype, jnp.floating)
     ordered = jnp.sort(values, 0)

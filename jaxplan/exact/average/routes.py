@@ -22,7 +22,6 @@ from jaxplan.exact.average.components import highest_reachable
 from jaxplan.exact.average.loops import Loops
 from jaxplan.exact.refine import refine
 from jaxplan.operators.block import Block, add_exactly, finite_part
-
 from jaxplan.operators.lanes import chosen, every, some, where_lanes
 from jaxplan.operators.problem import NO_LIMIT
 from jaxplan.operators.reach import can_reach, can_stay, head_for
@@ -69,6 +68,9 @@ def best_routes(model: Block, loops: Loops, policy: Array, rtol: Array, atol: Ar
     way = head_for(block, block.allowed, block.leak > 0, guess, False)[2]
     zeros = 0 * loops.gain
     best_in_reach = _best_in_reach(model, jnp.where(within, loops.gain, -jnp.inf))
+
+    # Where rewards hardly cancel, a gain's own size is near enough to its scale.
+    one_sign = every(loops.scale <= 2 * loops.gain) | every(loops.scale <= -2 * loops.gain)
 
     def paying(rewards: Array) -> Block:
         return block.replace(rewards=rewards, size=abs(rewards))
@@ -144,14 +146,15 @@ def best_routes(model: Block, loops: Loops, policy: Array, rtol: Array, atol: Ar
             now.policy,
             tolerance=now.tolerance,
             bias=now.bias,
-            limit=jnp.where(plain & (job == _ENVELOPE), 0, NO_LIMIT),
+            limit=jnp.where(plain & (job == _ENVELOPE) | one_sign & (job == _SCALE), 0, NO_LIMIT),
             may_loop=True,
         )
         parts = zip(solved, (*result.values, result.policy), strict=True)
         return _Solved(*(a.at[job].set(b) for a, b in parts)), (now.rewards, result.iterations)
 
     blank = _Solved(*(jnp.stack([array] * 4) for array in (zeros, zeros, way)))
-    solved, (rewards, iterations) = jax.lax.scan(run, blank, jnp.arange(4))
+    solved, notes = jax.lax.scan(run, blank, jnp.arange(4))
+    rewards, iterations = notes
 
     gains, left_over = levelled(solved, _GAINS)
     real, settled = settle(solved)
