@@ -105,7 +105,10 @@ def best_routes(model: Block, loops: Loops, policy: Array, rtol: Array, atol: Ar
         return real, jnp.where(some(can_stay(model, kept)), stop, real)
 
     def for_gains(_: _Solved) -> _Task:
-        return task(stopping * loops.gain, block.allowed, best_in_reach, way)
+        # A gain far below its guess takes many solves to get right, so the guess is modest.
+        worst_in_reach = -_best_in_reach(model, jnp.where(within, -loops.gain, -jnp.inf))
+        start = jnp.where(best_in_reach == worst_in_reach, best_in_reach, loops.gain)
+        return task(stopping * loops.gain, block.allowed, start, way)
 
     def for_values(solved: _Solved) -> _Task:
         gains = levelled(solved, _GAINS)[0]
