@@ -17,6 +17,8 @@ from jaxplan.error_rates.normal import normal_error_rate
 from jaxplan.error_rates.planner import planner_error_rate
 from jaxplan.error_rates.simulate import simulate_error_rate
 from jaxplan.error_rates.tally import ErrorRate
+from jaxplan.exact.average.solver import AverageRewardSolution, solve_average_reward
+from jaxplan.exact.average.stationary import stationary_distribution
 from jaxplan.exact.finite_horizon import backward_induction
 from jaxplan.exact.one_step import bellman_residual, greedy_policy, q_values
 from jaxplan.exact.solution import FiniteHorizonSolution, Solution
@@ -40,6 +42,7 @@ from jaxplan.models.status import Status
 __all__ = [
     "MDP",
     "Agent",
+    "AverageRewardSolution",
     "Decision",
     "ErrorRate",
     "Estimate",
@@ -81,7 +84,9 @@ __all__ = [
     "save",
     "simulate_error_rate",
     "solve",
+    "solve_average_reward",
     "stack",
+    "stationary_distribution",
     "sweep",
     "value_iteration",
 ]

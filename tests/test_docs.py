@@ -7,6 +7,7 @@ import re
 import pytest
 
 from jaxplan.exact import finite_horizon, solvers
+from jaxplan.exact.average import solver as average
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -31,7 +32,7 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-@pytest.mark.parametrize("module", [solvers, finite_horizon])
+@pytest.mark.parametrize("module", [solvers, finite_horizon, average])
 def test_docstring_examples(module):
     results = doctest.testmod(module)
     assert results.attempted and not results.failed

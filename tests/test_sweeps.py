@@ -103,7 +103,7 @@ def test_a_swept_sampler_equals_direct_calls():
     np.testing.assert_allclose(found["mean"], expected.mean, rtol=1e-5)
 
 
-def test_a_swept_agent_leaves_out_its_carry_and_a_saved_one_goes_on(tmp_path):
+def test_a_swept_agent_leaves_out_its_carry_and_a_saved_one_goes_on(tmp_path, monkeypatch):
     taxi = jaxplan.examples.taxi(0.1)
 
     def learn(key, epsilon, init=None):
