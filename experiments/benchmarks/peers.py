@@ -17,9 +17,10 @@ from timing import best_time
 from workloads import Workload
 
 # A peer that loops in Python takes members until this is spent, and its time is scaled up.
-SECONDS_PER_PEER = 2.0
+SECONDS_PER_PEER = 0.7
 _LARGEST_FOR_POLICY_ITERATION = 10_000
-_MOST_ENTRIES_AS_LISTS = 2**24
+_LEAST_PAIRS_NOT_WARMED = 100_000
+_MOST_ENTRIES_AS_LISTS = 2**22
 _MOST_ENTRIES_FOR_JAXDP = 2**25
 
 
@@ -48,7 +49,7 @@ def time_peers(work: Workload, tolerances: np.ndarray) -> Iterator[Timing]:
 
 
 def _looped(name: str, work: Workload, prepare: Callable[[int], Callable[[], Any]]) -> Timing:
-    if len(work.discounts) > 1:
+    if work.rewards[0].size < _LEAST_PAIRS_NOT_WARMED:
         prepare(0)()
     deadline = time.perf_counter() + SECONDS_PER_PEER
     seconds, values = 0.0, []

@@ -17,9 +17,9 @@ def one_time(call: Callable[[], Any]) -> float:
 
 
 def best_time(call: Callable[[], Any]) -> float:
-    """The least seconds of three warm calls, or of as many as fit in a second."""
+    """The least seconds of three warm calls, or of as many as fit in half a second."""
     seconds: list[float] = []
-    while len(seconds) < 3 or sum(seconds) < 1:
+    while len(seconds) < 3 or sum(seconds) < 0.5:
         seconds.append(one_time(call))
     return min(seconds)
 
@@ -41,3 +41,9 @@ def added_memory(call: Callable[[], Any]) -> int:
         finished.set()
         watcher.join()
     return max(samples) - samples[0]
+
+
+def copy_rate() -> float:
+    """The bytes that the default device copies in a second, on arrays too large for a cache."""
+    source = jax.numpy.zeros(2**26, "int32")
+    return source.nbytes / best_time(lambda: source + 1)
