@@ -6,17 +6,22 @@ The optimal values v are the solution of the Bellman equation
 
 Every solver here stops on the same proof, not on the size of its last step: each state's error is
 at most `atol + rtol * scale`, where its scale is the expected discounted sum of |reward| from it.
+Their values can be differentiated, by the rule in `derivatives`.
 """
 
+import copy
 import dataclasses
+from collections.abc import Callable
 
 from jax.typing import ArrayLike
 
 from jaxplan.exact import methods
+from jaxplan.exact.derivatives import frozen, with_derivatives
 from jaxplan.exact.history import record_backups, record_evaluations
 from jaxplan.exact.solution import Solution
 from jaxplan.exact.stages import run_stages
 from jaxplan.models.mdp import MDP
+from jaxplan.operators.batching import Arrays
 from jaxplan.operators.problem import Problem, static_count
 
 
@@ -42,7 +47,7 @@ def solve(
     >>> jaxplan.solve(jaxplan.examples.taxi(), [0.5, 0.95]).policy.tolist()
     [[1, 0, 1], [1, 1, 1]]
     """
-    return run_stages(_problem(mdp, discount, rtol, atol, initial_values), methods.fastest)
+    return _run(_problem(mdp, discount, rtol, atol, initial_values), methods.fastest)
 
 
 def value_iteration(
@@ -66,8 +71,7 @@ def value_iteration(
         record: how many plain iterates to keep in `history`, starting with the first backup.
     """
     problem = _problem(mdp, discount, rtol, atol, initial_values, max_iterations)
-    history = record_backups(problem, static_count("record", record))
-    return dataclasses.replace(run_stages(problem, methods.value_iteration), **history)
+    return _run(problem, methods.value_iteration, record_backups, record)
 
 
 def modified_policy_iteration(
@@ -89,8 +93,7 @@ def modified_policy_iteration(
     """
     problem = _problem(mdp, discount, rtol, atol, initial_values, max_iterations)
     problem.count("sweeps", sweeps, 1)
-    history = record_backups(problem, static_count("record", record))
-    return dataclasses.replace(run_stages(problem, methods.modified_policy_iteration), **history)
+    return _run(problem, methods.modified_policy_iteration, record_backups, record)
 
 
 def policy_iteration(
@@ -115,8 +118,7 @@ def policy_iteration(
     problem = _problem(mdp, discount, rtol, atol, initial_values, max_iterations)
     if initial_policy is not None:
         problem.actions("initial_policy", initial_policy, "incumbent")
-    history = record_evaluations(problem, static_count("record", record))
-    return dataclasses.replace(run_stages(problem, methods.policy_iteration), **history)
+    return _run(problem, methods.policy_iteration, record_evaluations, record)
 
 
 def evaluate_policy(
@@ -138,8 +140,22 @@ def evaluate_policy(
     """
     problem = _problem(mdp, discount, rtol, atol)
     problem.policy("policy", policy)
-    solution = run_stages(problem, methods.fastest)
+    solution = _run(problem, methods.fastest)
     return dataclasses.replace(solution, policy=problem.given_policy(solution.status))
+
+
+def _run(
+    problem: Problem,
+    method: methods.Method,
+    recorder: Callable[[Problem, int], Arrays] = record_backups,
+    record: int = 0,
+) -> Solution:
+    """Solves without derivatives, and then gives the solution its own."""
+    fixed = copy.copy(problem)
+    fixed.added = frozen(problem.added)
+    history = recorder(fixed, static_count("record", record))
+    fields = {k: v for k, v in vars(run_stages(fixed, method)).items() if v is not None}
+    return Solution(**with_derivatives(problem.arrays(), fields | history, fixed.may_be_one))
 
 
 def _problem(

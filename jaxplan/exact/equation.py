@@ -1,0 +1,89 @@
+"""The Bellman equation of a fixed policy in plain JAX, for JAX to differentiate.
+
+Batch axes become nested `vmap`s that leave shared arrays whole. So a shared dense table meets one
+matrix product, and its cotangent is summed over members inside that product.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxplan.exact.chunks import block_of
+from jaxplan.exact.tangents import STOPPED
+from jaxplan.operators.batching import Arrays, batch_shape
+from jaxplan.operators.block import Block
+from jaxplan.operators.lanes import pick, total
+
+
+def own_batch(name: str, array: Array) -> tuple[int, ...]:
+    """The batch axes of one of a job's arrays."""
+    return batch_shape({name: array})
+
+
+def is_array(entry: Any) -> bool:
+    """Whether an entry of a job is an array, and not a static description."""
+    return bool(jax.tree.leaves(entry))
+
+
+def over_members(function: Callable[[Arrays], Array], arrays: Arrays) -> Array:
+    """`function` of each member, which it sees as one lane. The result has batch axes first."""
+    batch = batch_shape(arrays)
+    static = {name: entry for name, entry in arrays.items() if not is_array(entry)}
+    kept, varies = {}, {}
+    for name in arrays.keys() - static.keys():
+        own = own_batch(name, arrays[name])
+        varies[name] = [False] * (len(batch) - len(own)) + [size != 1 for size in own]
+        kept[name] = jnp.squeeze(arrays[name], [axis for axis, size in enumerate(own) if size == 1])
+
+    def mapped(member: Arrays) -> Array:
+        return function(static | {name: a[..., None] for name, a in member.items()})[..., 0]
+
+    for axis, size in reversed(list(enumerate(batch))):
+        axes = {name: 0 if flags[axis] else None for name, flags in varies.items()}
+        mapped = jax.vmap(mapped, (axes,), axis_size=size)
+    return mapped(kept)
+
+
+def undiscounted(member: Arrays) -> Block:
+    """The member's block at discount 1, which is the same for all who share the model."""
+    model = {name: entry for name, entry in member.items() if name != "valid"}
+    return block_of(model, jnp.ones(1, member["discount"].dtype))
+
+
+def action_values(member: Arrays, paid: bool = True) -> Array:
+    """`[A, S, 1]`, the backup of the member's "values", with its rewards if `paid`.
+
+    Each row is divided by its sum, as the constructors do. That is 1, but its derivative is not 0.
+    """
+    block, values = undiscounted(member), member["values"]
+    mass = _one(block.expect(jnp.ones_like(values)) + block.leak)
+    ahead = member["discount"] * block.expect(values) / mass
+    if not paid:
+        return ahead
+    by_outcome = "transition_rewards" in member or "probabilities" not in member
+    return ahead + (block.rewards / mass if by_outcome else block.rewards)
+
+
+def on_policy(member: Arrays, pairs: Array) -> Array:
+    """`[S, 1]`, the mean of `pairs` `[A, S, 1]` under the member's policy."""
+    if "policy" in member:
+        return jnp.broadcast_to(pick(pairs, member["policy"]), member["policy"].shape)
+    weights = jnp.where(member.get("allowed", True), member["weights"], 0).swapaxes(0, 1)
+    return total(weights * pairs) / _one(total(weights))
+
+
+def step(member: Arrays) -> Array:
+    """`discount * P @ values`, for the P of `tangents.system_job`."""
+    return jnp.where(member.get(STOPPED, False), 0, on_policy(member, action_values(member, False)))
+
+
+@jax.custom_jvp
+def _one(sums: Array) -> Array:
+    """Sums that are known to be 1, so that only their derivative need be computed."""
+    return jnp.ones_like(sums)
+
+
+_one.defjvp(lambda primals, tangents: (_one(*primals), tangents[0]))
