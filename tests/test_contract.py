@@ -22,6 +22,7 @@ ENTRY_POINTS = {
     ),
     "modified": lambda m, d: jaxplan.modified_policy_iteration(m, d, sweeps=3, record=2),
     "evaluate_policy": lambda m, d: jaxplan.evaluate_policy(m, POLICY, d),
+    "soft_solve": lambda m, d: jaxplan.soft_solve(m, d, 0.5),
     "backward_induction": lambda m, d: jaxplan.backward_induction(m, 4, d),
     "q_values": lambda m, d: jaxplan.q_values(m, VALUES, d),
     "bellman_residual": lambda m, d: jaxplan.bellman_residual(m, VALUES, d, policy=POLICY),
@@ -63,6 +64,7 @@ def test_batches_agree_with_members_and_with_nested_vmap_under_jit(call):
     assert_same(*(jax.tree.map(lambda a: a[1], tree) for tree in (spoilt, whole)))
     for name, array in spoilt.items():
         blank = {"status": Status.INVALID, "policy": -1, "policy_history": -1}.get(name, np.nan)
+        blank = np.nan if array.dtype.kind == "f" else blank
         np.testing.assert_array_equal(array[::2], blank, name)
 
 
@@ -145,9 +147,9 @@ def test_it_lowers_for_accelerators(outcomes, monkeypatch):
     assert exported.out_avals[0].shape == (2, 70)
 
 
-def test_a_solver_refuses_to_be_differentiated():
+def test_a_planner_without_a_derivative_refuses_to_be_differentiated():
     with pytest.raises(NotImplementedError, match="no derivative"):
-        jax.grad(lambda discount: jaxplan.solve(models(), discount).values[0])(0.9)
+        jax.grad(lambda discount: jaxplan.expected_visits(models(), POLICY, discount)[0])(0.9)
 
 
 def test_importing_starts_no_back_end():

@@ -20,17 +20,17 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxplan.exact.equation import (
     action_values,
-    is_array,
     on_policy,
     over_members,
     own_batch,
     undiscounted,
 )
 from jaxplan.exact.inverse import apply_inverse
-from jaxplan.exact.tangents import STOPPED, recurrence_job
+from jaxplan.exact.system import STOPPED
+from jaxplan.exact.system_jobs import recurrence_job
 from jaxplan.models.numerics import is_traced
 from jaxplan.models.status import Status
-from jaxplan.operators.batching import Arrays, ranked, run_job
+from jaxplan.operators.batching import Arrays, ranked, run_job, split_static
 from jaxplan.operators.block import finite_part
 
 TEMPERATURE = ranked("temperature", 0)
@@ -61,9 +61,8 @@ def _differentiate(may_be_one: bool, primals: tuple, all_tangents: tuple) -> tup
     arrays, results = primals
     tangents = {
         name: tangent
-        for name, tangent in all_tangents[0].items()
-        if is_array(arrays[name])
-        and not isinstance(tangent, SymbolicZero)
+        for name, tangent in split_static(all_tangents[0])[0].items()
+        if not isinstance(tangent, SymbolicZero)
         and jnp.issubdtype(arrays[name].dtype, jnp.floating)
     }
     floats = _attach(may_be_one, arrays, results)

@@ -5,17 +5,17 @@ matrix product, and its cotangent is summed over members inside that product.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxplan.exact.chunks import block_of
-from jaxplan.exact.tangents import STOPPED
-from jaxplan.operators.batching import Arrays, batch_shape
+from jaxplan.exact.system import STOPPED
+from jaxplan.operators.batching import Arrays, batch_shape, split_static
 from jaxplan.operators.block import Block
 from jaxplan.operators.lanes import pick, total
+from jaxplan.operators.rows import has_outcome_rewards
 
 
 def own_batch(name: str, array: Array) -> tuple[int, ...]:
@@ -23,17 +23,12 @@ def own_batch(name: str, array: Array) -> tuple[int, ...]:
     return batch_shape({name: array})
 
 
-def is_array(entry: Any) -> bool:
-    """Whether an entry of a job is an array, and not a static description."""
-    return bool(jax.tree.leaves(entry))
-
-
 def over_members(function: Callable[[Arrays], Array], arrays: Arrays) -> Array:
     """`function` of each member, which it sees as one lane. The result has batch axes first."""
     batch = batch_shape(arrays)
-    static = {name: entry for name, entry in arrays.items() if not is_array(entry)}
+    arrays, static = split_static(arrays)
     kept, varies = {}, {}
-    for name in arrays.keys() - static.keys():
+    for name in arrays:
         own = own_batch(name, arrays[name])
         varies[name] = [False] * (len(batch) - len(own)) + [size != 1 for size in own]
         kept[name] = jnp.squeeze(arrays[name], [axis for axis, size in enumerate(own) if size == 1])
@@ -63,8 +58,7 @@ def action_values(member: Arrays, paid: bool = True) -> Array:
     ahead = member["discount"] * block.expect(values) / mass
     if not paid:
         return ahead
-    by_outcome = "transition_rewards" in member or "probabilities" not in member
-    return ahead + (block.rewards / mass if by_outcome else block.rewards)
+    return ahead + (block.rewards / mass if has_outcome_rewards(member) else block.rewards)
 
 
 def on_policy(member: Arrays, pairs: Array) -> Array:
@@ -76,7 +70,7 @@ def on_policy(member: Arrays, pairs: Array) -> Array:
 
 
 def step(member: Arrays) -> Array:
-    """`discount * P @ values`, for the P of `tangents.system_job`."""
+    """`discount * P @ values`, for the P of a `System`."""
     return jnp.where(member.get(STOPPED, False), 0, on_policy(member, action_values(member, False)))
 
 

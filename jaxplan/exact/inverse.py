@@ -14,9 +14,10 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxplan.exact.equation import is_array, over_members, own_batch, step
-from jaxplan.exact.tangents import RHS, system_job
-from jaxplan.operators.batching import Arrays, run_job
+from jaxplan.exact.equation import over_members, own_batch, step
+from jaxplan.exact.system import RHS
+from jaxplan.exact.system_jobs import system_job
+from jaxplan.operators.batching import Arrays, run_job, split_static
 
 _inverse = Primitive("jaxplan_inverse")
 
@@ -82,7 +83,7 @@ def _add_batch_axis(operands: Any, axes: Any, *, tree: Any, transposed: bool) ->
 
 def _names(chain: Arrays) -> list[str]:
     """The name of each leaf, in the order of flattening."""
-    return sorted(name for name, entry in chain.items() if is_array(entry))
+    return sorted(split_static(chain)[0])
 
 
 _inverse.def_impl(_evaluate)
