@@ -19,7 +19,7 @@ from comparison import Figure, run
 
 import jaxplan
 
-DEPTH, HIDDEN, STEPS = 6, 16, 3000
+DEPTH, HIDDEN, STEPS = 6, 16, 1000
 STATES, UNFINISHED = 2 ** (DEPTH + 1) - 1, 2**DEPTH - 1
 COIN = np.full((STATES, 2), 0.5)
 

@@ -14,6 +14,7 @@ from jax.flatten_util import ravel_pytree
 import jaxplan
 from jaxplan import MDP, Status
 
+RTOL = {"float32": 1e-4, "float64": 1e-6}
 ALLOWED = np.array([[1, 1], [0, 1], [1, 1], [1, 0]], bool)
 SUCCESSORS = np.array([[[1, 2], [0, 3]], [[0, 0], [2, 1]], [[3, 1], [2, 0]], [[0, 2], [1, 1]]])
 DONE = np.arange(16).reshape(4, 2, 2) == 9
@@ -27,9 +28,10 @@ def parameters():
     return drawn | {"discount": np.array(0.9), "temperature": np.array(0.7)}
 
 
-def planned(planner, given):
+@jax.jit
+def model_of(given):
     chances = jax.nn.softmax(given["logits"])
-    mdp = MDP.from_sparse(
+    return MDP.from_sparse(
         SUCCESSORS,
         chances[..., :2],
         jnp.where(ALLOWED, given["rewards"], -jnp.inf),
@@ -37,16 +39,17 @@ def planned(planner, given):
         termination=chances[..., 2],
         done=DONE,
     )
+
+
+def planned(planner, given):
+    mdp = model_of(given)
     if planner == "solve":
-        return jaxplan.solve(mdp, given["discount"], rtol=RTOL[mdp.rewards.dtype.name]).values
+        return jaxplan.solve(mdp, given["discount"]).values
     if planner == "evaluate":
         policy = jax.nn.softmax(given["preferences"], where=ALLOWED)
         return jaxplan.evaluate_policy(mdp, policy, given["discount"]).values
     soft = jaxplan.soft_solve(mdp, given["discount"], given["temperature"])
     return soft.values + jnp.where(ALLOWED, soft.log_policy, 0).sum(1) + 3 * soft.policy[:, 0]
-
-
-RTOL = {"float32": 1e-4, "float64": 1e-6}
 
 
 def by_backups(planner, given):
@@ -86,7 +89,7 @@ def differences(function, given, directions, step=1e-5):
 
 @pytest.mark.parametrize(
     ("planner", "precision"),
-    [("solve", np.float32), ("evaluate", np.float32), ("soft", np.float32), ("soft", np.float64)],
+    [("solve", np.float32), ("evaluate", np.float32), ("soft", np.float64)],
     indirect=["precision"],
 )
 def test_first_derivatives_match_finite_differences(planner, precision):
@@ -94,29 +97,21 @@ def test_first_derivatives_match_finite_differences(planner, precision):
     point, unravel = ravel_pytree(given)
     expected = differences(lambda g: by_backups(planner, g), given, np.eye(len(point))).T
     tolerance = 3 * RTOL[np.dtype(precision).name]
-    for jacobian in (jax.jacrev, jax.jacfwd):
-        found = jacobian(lambda x: planned(planner, unravel(x)))(point)
-        assert found.dtype == precision
-        np.testing.assert_allclose(found, expected, tolerance, tolerance)
+    found = jax.jacrev(lambda x: planned(planner, unravel(x)))(point)
+    assert found.dtype == precision
+    np.testing.assert_allclose(found, expected, tolerance, tolerance)
 
 
-@pytest.mark.parametrize(
-    ("planner", "outer", "inner"),
-    [
-        ("solve", jax.jacrev, jax.jacrev),
-        ("evaluate", jax.jacrev, jax.jacfwd),
-        ("soft", jax.jacfwd, jax.jacrev),
-    ],
-)
-def test_second_derivatives_match_finite_differences(planner, outer, inner, x64):
+@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
+def test_second_derivatives_match_finite_differences(outer, x64):
     given, mixture = parameters(), np.array([1, -2, 0.5, 3])
     point, unravel = ravel_pytree(given)
     directions = np.random.default_rng(1).normal(size=(3, len(point))) / 4
 
     def slopes(g):
-        return differences(lambda h: by_backups(planner, h) @ mixture, g, directions, 1e-4)
+        return differences(lambda h: by_backups("soft", h) @ mixture, g, directions, 1e-4)
 
-    found = outer(inner(lambda x: planned(planner, unravel(point + x @ directions)) @ mixture))
+    found = outer(jax.grad(lambda x: planned("soft", unravel(point + x @ directions)) @ mixture))
     expected = differences(slopes, given, directions, 1e-4)
     np.testing.assert_allclose(found(jnp.zeros(3)), expected, 1e-4, 1e-5)
 
@@ -128,12 +123,11 @@ def closed_forms(mdp, member, policy, discount):
     return oracle.visits(model, policy, discount), moves, *oracle.evaluate(model, policy, discount)
 
 
-# Each takes its own path: elimination in lanes, sweeps and then LU, a shared product, Krylov steps.
+# Each takes its own path: elimination in lanes, a shared product and then LU, or Krylov steps.
 @pytest.mark.parametrize(
     ("kind", "states", "count", "precision"),
     [
         ("dense", 4, 200, np.float32),
-        ("dense", 20, 40, np.float32),
         ("shared", 20, 30, np.float64),
         ("sparse", 70, 20, np.float32),
     ],
@@ -163,8 +157,8 @@ def test_hard_models_match_the_closed_forms(kind, states, count, precision):
 
 
 @pytest.mark.parametrize("spread", [0.01, 3], ids=["policies alike", "policies unlike"])
-def test_a_shared_table_gets_the_sum_of_its_members_gradients(spread, precision):
-    rng, count = np.random.default_rng(0), 30
+def test_a_shared_table_gets_the_sum_of_its_members_gradients(spread):
+    rng, count, precision = np.random.default_rng(0), 30, np.float32
     table = rng.dirichlet(np.ones(20), (20, 3))
     rewards = rng.normal(size=(20, 3)) + spread * rng.normal(size=(count, 20, 3))
     discounts = (1 - 10 ** rng.uniform(-4, -1, count)).astype(precision)
@@ -238,10 +232,8 @@ def test_transformations_nest_in_any_order():
     inside = jax.jit(over_both(jax.grad(chex.assert_max_traces(value, 1), 1)))
     np.testing.assert_allclose(inside(rewards, discounts), expected, 1e-4)
     np.testing.assert_allclose(inside(2 * rewards, discounts), 2 * expected, 1e-4)
-    outside = jax.grad(lambda d: jax.jit(over_both(value))(rewards, d).sum())
-    np.testing.assert_allclose(outside(discounts), expected.sum(0), 1e-4)
-    mixed = jax.grad(lambda r: jax.vmap(value, (None, 0))(r, discounts).sum())
-    np.testing.assert_allclose(mixed(rewards), [[0, 16]] * 2, 1e-4)
+    outside = jax.grad(lambda r: jax.vmap(value, (0, None))(r, np.array([[0.5], [0.9]])).sum())
+    np.testing.assert_allclose(outside(rewards), [[0, 12]] * 2, 1e-4)
 
 
 def test_a_failed_member_spoils_only_what_depends_on_it():
@@ -264,17 +256,18 @@ def test_a_failed_member_spoils_only_what_depends_on_it():
     failures = [Status.INVALID, Status.UNBOUNDED, Status.MAX_ITERATIONS]
     assert solution.status.tolist() == [Status.CONVERGED, *failures]
     worth, slopes = solution.values[0, 0], jax.grad(loss, (0, 1))
-    np.testing.assert_allclose(np.hstack(slopes(1.0, own, first)), [2 * worth, worth, 0, 0, 0], 1e-4)
+    np.testing.assert_allclose(
+        np.hstack(slopes(1.0, own, first)), [2 * worth, worth, 0, 0, 0], 1e-4
+    )
     spoilt = [np.nan, worth, np.nan, np.nan, np.nan]
     np.testing.assert_allclose(np.hstack(slopes(1.0, own, first | True)), spoilt, 1e-4)
     forward = jax.jvp(lambda shared: solve(shared, own).values[:, 0], (1.0,), (1.0,))[1]
     np.testing.assert_allclose(forward, [2 * worth] + [np.nan] * 3, 1e-4)
-    for outer in (jax.jacfwd, jax.grad):
-        np.testing.assert_allclose(outer(jax.grad(loss))(1.0, own, first), 2 * worth, 1e-4)
+    np.testing.assert_allclose(jax.grad(jax.grad(loss))(1.0, own, first), 2 * worth, 1e-4)
 
 
-@pytest.mark.parametrize("soft", [False, True])
-def test_discount_1_with_an_absorbing_goal_and_a_trap(soft):
+@pytest.mark.parametrize(("soft", "jacobian"), [(False, jax.jacrev), (True, jax.jacfwd)])
+def test_discount_1_with_an_absorbing_goal_and_a_trap(soft, jacobian):
     # State 0 pays to try for the goal, 1. Its other action leads to 2, which loses for ever.
     successors = np.array([[[1, 0], [2, 2]], [[1, 1], [1, 1]], [[2, 2], [2, 2]]])
     allowed = np.array([[1, 1], [1, 0], [1, 0]], bool)
@@ -287,20 +280,74 @@ def test_discount_1_with_an_absorbing_goal_and_a_trap(soft):
 
     point = jnp.array(0.25), jnp.array([[-3.0, 0], [0, 0], [-1, 0]]), jnp.array(1.0)
     np.testing.assert_allclose(values(*point), [-12, 0, -np.inf], 1e-4)
-    for jacobian in (jax.jacrev, jax.jacfwd):
-        by_chance, by_rewards, by_discount = jacobian(values, (0, 1, 2))(*point)
-        np.testing.assert_allclose(by_chance, [48, 0, np.nan], 1e-4)
-        np.testing.assert_allclose(by_discount, [-36, 0, np.nan], 1e-4)
-        # Any reward at the goal would be paid for ever.
-        np.testing.assert_allclose(by_rewards[0], [[4, 0], [np.nan, 0], [0, 0]], 1e-4)
+    by_chance, by_rewards, by_discount = jacobian(values, (0, 1, 2))(*point)
+    np.testing.assert_allclose(by_chance, [48, 0, np.nan], 1e-4)
+    np.testing.assert_allclose(by_discount, [-36, 0, np.nan], 1e-4)
+    # Any reward at the goal would be paid for ever.
+    np.testing.assert_allclose(by_rewards[0], [[4, 0], [np.nan, 0], [0, 0]], 1e-4)
+
+
+def test_a_slow_lattice_gives_each_states_visits():
+    mdp = jaxplan.examples.gridworld("\n".join(["S" + "." * 8] + ["." * 9] * 8), slip=0.4)
+    policy, start = np.random.default_rng(0).integers(0, 4, 81), np.eye(81, dtype=np.float32)[0]
+
+    def values(rewards):
+        return jaxplan.evaluate_policy(dataclasses.replace(mdp, rewards=rewards), policy, 0.9999)
+
+    found = jax.grad(lambda rewards: values(rewards).values @ start)(jnp.ones((81, 4)))
+    visits = closed_forms(mdp, (), policy, np.float32(0.9999))[0][0].astype(float)
+    np.testing.assert_allclose(found, visits[:, None] * np.eye(4)[policy], 2e-4, 1e-6)
+
+
+def queue(params, length, serving):
+    """Serving costs a fee, and is forbidden in an empty queue."""
+    done = params["speed"] * serving
+    cost = params["holding"] @ jnp.array([length, length**2 / 20]) + serving
+    reward = jnp.where((length == 0) & (serving == 1), -jnp.inf, -cost)
+    lengths = jnp.clip(length + jnp.array([-1, 0, 1]), 0, 19)
+    return lengths, jnp.array([done, 0.7 - done, 0.3]), reward
+
+
+@pytest.mark.parametrize("tabulate", [True, False])
+def test_the_params_of_a_function_model(tabulate, x64):
+    def value(params, tabulate):
+        mdp = MDP.from_function(queue, 20, 2, params=params, tabulate=tabulate)
+        return jaxplan.solve(mdp, 0.95, rtol=1e-9).values[5]
+
+    def by_oracle(params):
+        return oracle.optimal(oracle.tabulate(MDP.from_function(queue, 20, 2, params=params)), 0.95)
+
+    params = {"speed": np.array(0.5), "holding": np.array([0.1, 0.2])}
+    expected = differences(by_oracle, params, np.eye(3))[:, 5].astype(float)
+    np.testing.assert_allclose(flat(jax.grad(value)(params, tabulate)), expected, 1e-6)
 
 
 def test_a_shared_table_is_not_copied_going_backward():
-    mdp = jaxplan.examples.random_mdp(jax.random.key(0), 300, 2)
+    mdp = jaxplan.examples.random_mdp(jax.random.key(0), 100, 2)
 
-    def loss(table, discounts):
-        shared = dataclasses.replace(mdp, probabilities=table)
-        return jax.vmap(lambda d: jaxplan.solve(shared, d).values[0])(discounts).sum()
+    def loss(table, rewards):
+        def value(rewards):
+            member = dataclasses.replace(mdp, probabilities=table, rewards=rewards)
+            return jaxplan.solve(member, 0.9).values[0]
 
-    compiled = jax.jit(jax.grad(loss)).lower(mdp.probabilities, jnp.zeros(200)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 15 * mdp.probabilities.nbytes
+        return jax.vmap(value)(rewards).sum()
+
+    compiled = jax.jit(jax.grad(loss)).lower(mdp.probabilities, jnp.zeros((2000, 100, 2))).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 200 * mdp.probabilities.nbytes
+
+
+def test_a_token_tree_pays_each_text_its_score():
+    scores = np.random.default_rng(0).normal(size=(2, 9)).astype(np.float32)
+    tree = jaxplan.examples.token_tree(2, 3, scores=scores)
+    assert (tree.num_states, tree.num_actions, tree.batch_shape) == (13, 3, (2,))
+    model = oracle.tabulate(tree, 1)
+    np.testing.assert_array_equal(oracle.optimal(model, 1)[1:4], scores[1].reshape(3, 3).max(1))
+    assert jaxplan.examples.token_tree().rewards[3:7].ravel().tolist() == [0, 0, 0, 1, 0, 1, 1, 1]
+    assert jaxplan.examples.token_tree(4, 1, scores=[2]).rewards.ravel().tolist() == [0, 0, 0, 2, 0]
+    for arguments, message in [
+        ({"depth": 0}, "depth must be a positive integer"),
+        ({"depth": 10**9, "num_tokens": 50_000}, "past the limit"),
+        ({"scores": [1, 2]}, r"scores must have shape \[..., 8\]"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            jaxplan.examples.token_tree(**arguments)

@@ -91,7 +91,9 @@ def test_the_taxi_from_cold_to_hot(precision):
     solution = jaxplan.soft_solve(taxi, discounts[:, None], TEMPERATURES)
     solution.check()
     for row, column in np.ndindex(solution.status.shape):
-        values, _, log_policy = soft_oracle(member_of(taxi, ()), discounts[row], TEMPERATURES[column])
+        values, _, log_policy = soft_oracle(
+            member_of(taxi, ()), discounts[row], TEMPERATURES[column]
+        )
         np.testing.assert_allclose(solution.values[row, column], values.astype(float), 1e-4)
         np.testing.assert_allclose(
             solution.log_policy[row, column], log_policy.astype(float), 1e-3, 1e-4
@@ -102,8 +104,8 @@ def test_the_taxi_from_cold_to_hot(precision):
 
 def soft_backups(model, temperature, counts):
     """The values after each of `counts` plain backups at discount 1."""
-    moves, rewards, values = model.moves.astype(float), model.rewards.astype(float), 0 * model.size[:, 0]
-    values = values.astype(float)
+    moves, rewards = model.moves.astype(float), model.rewards.astype(float)
+    values = np.zeros(len(moves))
     for step in range(1, max(counts) + 1):
         scores = np.where(model.allowed, rewards + moves @ values, -np.inf)
         values = temperature * np.logaddexp.reduce(scores / temperature, 1)

@@ -4,6 +4,7 @@ Batch axes become nested `vmap`s that leave shared arrays whole. So a shared den
 matrix product, and its cotangent is summed over members inside that product.
 """
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -14,7 +15,7 @@ from jaxplan.exact.chunks import block_of
 from jaxplan.exact.system import STOPPED
 from jaxplan.operators.batching import Arrays, batch_shape, split_static
 from jaxplan.operators.block import Block
-from jaxplan.operators.lanes import pick, total
+from jaxplan.operators.lanes import LONGEST_UNROLLED, pick, total
 from jaxplan.operators.rows import has_outcome_rewards
 
 
@@ -24,9 +25,20 @@ def own_batch(name: str, array: Array) -> tuple[int, ...]:
 
 
 def over_members(function: Callable[[Arrays], Array], arrays: Arrays) -> Array:
-    """`function` of each member, which it sees as one lane. The result has batch axes first."""
-    batch = batch_shape(arrays)
+    """`function` of each member, which it sees as a lane. The result has batch axes first."""
+    batch, tiny = batch_shape(arrays), arrays["values"].shape[-1] <= LONGEST_UNROLLED
     arrays, static = split_static(arrays)
+    counts = {name: math.prod(own_batch(name, array)) for name, array in arrays.items()}
+    if tiny and not static and set(counts.values()) <= {1, math.prod(batch)}:
+        # Only a row of such members fills a vector register.
+        lanes = {
+            name: jnp.moveaxis(a.reshape(counts[name], *a.shape[len(own_batch(name, a)) :]), 0, -1)
+            for name, a in arrays.items()
+        }
+        result = jnp.moveaxis(function(lanes), -1, 0)
+        result = jnp.broadcast_to(result, (math.prod(batch), *result.shape[1:]))
+        return result.reshape(batch + result.shape[1:])
+
     kept, varies = {}, {}
     for name in arrays:
         own = own_batch(name, arrays[name])
@@ -49,22 +61,26 @@ def undiscounted(member: Arrays) -> Block:
 
 
 def action_values(member: Arrays, paid: bool = True) -> Array:
-    """`[A, S, 1]`, the backup of the member's "values", with its rewards if `paid`.
+    """`[A, S, L]`, the backup of the member's "values", with its rewards if `paid`.
 
     Each row is divided by its sum, as the constructors do. That is 1, but its derivative is not 0.
     """
     block, values = undiscounted(member), member["values"]
     mass = _one(block.expect(jnp.ones_like(values)) + block.leak)
-    ahead = member["discount"] * block.expect(values) / mass
+    ahead, discount = block.expect(values) / mass, member["discount"]
+    for length in reversed(ahead.shape[:2]):
+        # Going backward a broadcast is a sum, and a short one is faster written out: see `lanes`.
+        discount = jnp.stack([discount] * length) if length <= LONGEST_UNROLLED else discount[None]
+    ahead *= discount
     if not paid:
         return ahead
     return ahead + (block.rewards / mass if has_outcome_rewards(member) else block.rewards)
 
 
 def on_policy(member: Arrays, pairs: Array) -> Array:
-    """`[S, 1]`, the mean of `pairs` `[A, S, 1]` under the member's policy."""
+    """`[S, L]`, the mean of `pairs` `[A, S, L]` under the member's policy."""
     if "policy" in member:
-        return jnp.broadcast_to(pick(pairs, member["policy"]), member["policy"].shape)
+        return pick(pairs, member["policy"])
     weights = jnp.where(member.get("allowed", True), member["weights"], 0).swapaxes(0, 1)
     return total(weights * pairs) / _one(total(weights))
 

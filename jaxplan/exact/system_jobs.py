@@ -22,9 +22,9 @@ from jaxplan.models.numerics import is_traced
 from jaxplan.operators.batching import Arrays, batch_shape, map_members
 from jaxplan.operators.block import Block
 from jaxplan.operators.krylov import solve_iteratively
-from jaxplan.operators.lanes import LONGEST_UNROLLED, every, on_cpu, where_lanes
+from jaxplan.operators.lanes import LONGEST_UNROLLED, every, on_cpu, total, where_lanes
 from jaxplan.operators.layout import model_sizes
-from jaxplan.operators.linear import push, solve_chain
+from jaxplan.operators.linear import solve_chain
 from jaxplan.operators.tables import Lists, Table
 
 _MOST_SOLVES, _MOST_QUICK_SOLVES = 40, 4
@@ -75,8 +75,9 @@ def _by_elimination(arrays: Arrays, transposed: bool) -> Arrays:
     chain = under_policy(stopped_block(arrays), arrays)
     system = System.build(arrays, chain.leak[0], transposed)
     solution = solve_chain(chain, system.rhs, system.rtol, transposed=transposed)
-    step = push(chain) if transposed else lambda x: chain.expect(x)[0]
-    residual = system.rhs + step(solution) - solution
+    moves = chain.table.scaled(chain.factor[0]).square()
+    ahead = total((moves if transposed else moves.swapaxes(0, 1)) * solution[:, None])
+    residual = system.rhs + ahead - solution
     allowed = system.rtol * abs(system.rhs) + 64 * chain.unit * abs(solution)
     return {"solution": solution * system.scale, "met": every(abs(residual) <= allowed)}
 
