@@ -1,8 +1,8 @@
 """Rust's bus-engine model: recover a manager's costs from the choices that were made.
 
 Each month a manager keeps a bus's engine or replaces it. Keeping it costs more with every band of
-mileage, and replacing it costs a fixed sum and resets the mileage. Shocks that only the manager sees
-make the choice a logit, which is `soft_solve` at temperature 1. The discount is 0.9999.
+mileage, and replacing it costs a fixed sum and resets the mileage. Shocks that only the manager
+sees make the choice a logit, which is `soft_solve` at temperature 1. The discount is 0.9999.
 
 This simulates 2,000 buses for 10 years, finds the two costs by maximum likelihood with optax's
 L-BFGS, and takes their standard errors from the Hessian. It checks those against the outer product

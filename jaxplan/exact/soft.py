@@ -7,7 +7,7 @@ are above the truth, values that it raises are below, and every bound here is su
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,21 +17,20 @@ from jax.typing import ArrayLike
 
 from jaxplan.exact import soft_limits
 from jaxplan.exact.chunks import block_of, layout_of, start_values
-from jaxplan.exact.derivatives import TEMPERATURE, frozen, with_derivatives
-from jaxplan.exact.soft_iteration import Iterate, iterate, soften
+from jaxplan.exact.derivatives import frozen, with_derivatives
+from jaxplan.exact.soft_bounds import Bounds, Goal, first_bounds
+from jaxplan.exact.soft_iteration import Iterate, iterate
 from jaxplan.models.checks import as_floats
 from jaxplan.models.mdp import MDP
 from jaxplan.models.numerics import is_traced
 from jaxplan.models.status import Checked, Status
 from jaxplan.operators.batching import Arrays, map_members, run_job
 from jaxplan.operators.block import Block, finite_part
-from jaxplan.operators.lanes import every, largest, smallest, some, where_lanes
+from jaxplan.operators.lanes import every, largest, some, where_lanes
 from jaxplan.operators.problem import Problem, blank_invalid
 
 # A model in which some action cannot end is first solved at this discount, for a good start.
 _STAND_IN_DISCOUNT = 0.9999
-# Covers the rounding in computing a bound itself.
-_HEADROOM = 1e-3
 _VALUES, _ABOVE, _BELOW, _SCALE = range(4)
 
 
@@ -109,77 +108,12 @@ def _job(arrays: Arrays, may_be_one: bool) -> Arrays:
     }
 
 
-class _Goal(NamedTuple):
-    """A block that is ready to solve, and what is asked of its solution."""
-
-    block: Block
-    temperature: Array
-    rtol: Array
-    atol: Array
-
-    @classmethod
-    def build(cls, block: Block, arrays: Arrays) -> "_Goal":
-        temperature = jnp.where(arrays.get("valid", True), arrays[TEMPERATURE], 1)
-        if "terminal" in arrays:
-            block = soft_limits.stopped(block, arrays["terminal"])
-        return cls(block, temperature, arrays["rtol"], arrays["atol"])
-
-    @property
-    def stakes(self) -> Array:
-        """`[A, S, L]`, what each step adds to the scale."""
-        return self.block.size + self.temperature * jnp.log(soft_limits.choices(self.block))
-
-    @property
-    def share(self) -> Array:
-        return jnp.minimum(self.rtol, 0.1) / 8
-
-    def least(self, pairs: Array) -> Array:
-        return smallest(jnp.where(self.block.allowed, pairs, jnp.inf))
-
-    def tolerance(self, most: Array | float = jnp.inf) -> Array:
-        """The residual that is enough, if no stake counts for more than `most`."""
-        stake = jnp.minimum(self.least(self.stakes), most)
-        return self.share * stake + self.atol / 8 * self.least(self.block.leak)
-
-
-class _Bounds(NamedTuple):
-    """How far the truth can be above and below the values, and a lower bound on the scale."""
-
-    above: Array
-    below: Array
-    scale: Array
-
-    @property
-    def error(self) -> Array:
-        return jnp.maximum(self.above, self.below) * (1 + _HEADROOM)
-
-    def suffice(self, goal: _Goal, values: Array) -> Array:
-        scale = jnp.fmax(self.scale, abs(values) - self.error)
-        return every(self.error <= goal.atol + goal.rtol * scale)
-
-
-def _first_bounds(goal: _Goal, found: Iterate, exact: Any) -> _Bounds:
-    """The bounds that need no further solve, from moving all values by the same amount."""
-    block, soft = goal.block, found.soft
-
-    def shift(side: int) -> Array:
-        moved = soften(found.advantages + side * found.error, goal.temperature)
-        excess = side * moved.maximum + moved.rounding
-        bound = largest(jnp.where(excess <= 0, 0, excess / goal.least(block.leak)))
-        endless = some(goal.least(block.leak) == 0)
-        bound = jnp.where(endless | jnp.isnan(bound), jnp.inf, bound)
-        return jnp.where(exact, 0, bound + abs(found.values[1]))
-
-    stake, leak = soft.mean(goal.stakes), soft.mean(block.leak)
-    return _Bounds(shift(1), shift(-1), stake + (1 - leak) * finite_part(smallest(stake / leak)))
-
-
 def _first_stage(arrays: Arrays, _: None) -> Arrays:
     """The members that need the second stage get `PRECISION_LIMIT`."""
     real = block_of(arrays)
     endless = some(some(real.allowed & (real.leak == 0)))
     block = block_of(arrays, jnp.where(endless, _STAND_IN_DISCOUNT, arrays["discount"]))
-    goal = _Goal.build(block.with_counted_roundings(), arrays)
+    goal = Goal.build(block.with_counted_roundings(), arrays)
     zeros = start_values(block, arrays)
     # The policy turns on differences of the size of the temperature.
     tolerance = goal.tolerance(goal.temperature)
@@ -187,7 +121,7 @@ def _first_stage(arrays: Arrays, _: None) -> Arrays:
         goal.block, goal.temperature, (zeros, zeros), tolerance=tolerance, share=goal.share
     )
     exact = arrays.get("terminal", False)
-    bounds = _first_bounds(goal, found, exact)
+    bounds = first_bounds(goal, found, exact)
     converged = bounds.suffice(goal, found.values[0]) & ~endless
     return blank_invalid(arrays, _results(real, arrays, found, bounds, converged, exact))
 
@@ -195,7 +129,7 @@ def _first_stage(arrays: Arrays, _: None) -> Arrays:
 def _second_stage(arrays: Arrays, may_be_one: bool) -> Arrays:
     """Solves again, then for values above and below the truth and for the scale, as needed."""
     real = block_of(arrays).with_counted_roundings()
-    goal = _Goal.build(real, arrays)
+    goal = Goal.build(real, arrays)
     block, values = goal.block, finite_part(start_values(real, arrays))
     limits = 0 * values
     if may_be_one:
@@ -206,7 +140,7 @@ def _second_stage(arrays: Arrays, may_be_one: bool) -> Arrays:
     goal = goal._replace(block=soft_limits.stopped(block, exact))
     block, values = goal.block, jnp.where(exact, 0, values)
 
-    def run_next(state: tuple[Array, Iterate, _Bounds]) -> tuple[Array, Iterate, _Bounds]:
+    def run_next(state: tuple[Array, Iterate, Bounds]) -> tuple[Array, Iterate, Bounds]:
         job, known, bounds = state
         scaling = job == _SCALE
         bias = jnp.array([0, 1, -1, -1], values.dtype)[job]
@@ -223,21 +157,22 @@ def _second_stage(arrays: Arrays, may_be_one: bool) -> Arrays:
         )
         proved = every(bias * found.soft.maximum + found.soft.rounding <= 0)
         apart = abs(found.values[0] - known.values[0]) + abs(found.values[1])
-        tighter = _Bounds(
+        tighter = Bounds(
             jnp.where(proved & (job == _ABOVE), jnp.minimum(bounds.above, apart), bounds.above),
             jnp.where(proved & (job == _BELOW), jnp.minimum(bounds.below, apart), bounds.below),
             jnp.where(proved & scaling, jnp.maximum(bounds.scale, found.values[0]), bounds.scale),
         )
-        first = (found, _first_bounds(goal, found, exact))
-        return job + 1, *where_lanes(job == _VALUES, first, (known, tighter))
+        first = (found, first_bounds(goal, found, exact))
+        known, bounds = where_lanes(job == _VALUES, first, (known, tighter))
+        return job + 1, known, bounds
 
-    def unfinished(state: tuple[Array, Iterate, _Bounds]) -> Array:
+    def unfinished(state: tuple[Array, Iterate, Bounds]) -> Array:
         job, known, bounds = state
         hopeful = (job == _ABOVE) | ((job <= _SCALE) & every(bounds.above < jnp.inf))
         return (job == _VALUES) | (hopeful & ~bounds.suffice(goal, known.values[0])).any()
 
     blank = Iterate.blank(block, (values, 0 * values))
-    start = (jnp.int32(_VALUES), blank, _Bounds(values, values, values))
+    start = (jnp.int32(_VALUES), blank, Bounds(values, values, values))
     _, found, bounds = jax.lax.while_loop(unfinished, run_next, start)
     converged = bounds.suffice(goal, found.values[0])
     results = _results(real, arrays, found, bounds, converged, exact)
@@ -253,7 +188,7 @@ def _second_stage(arrays: Arrays, may_be_one: bool) -> Arrays:
 
 
 def _results(
-    block: Block, arrays: Arrays, found: Iterate, bounds: _Bounds, converged: Array, exact: Any
+    block: Block, arrays: Arrays, found: Iterate, bounds: Bounds, converged: Array, exact: Any
 ) -> Arrays:
     """The fields of a `SoftSolution`. States that are `exact` choose evenly in `block`."""
     even = block.mask(-jnp.log(soft_limits.choices(block)))

@@ -119,7 +119,9 @@ def iterate(
         soft = soften(scores, temperature)
         if held is not None:
             rounding = (len(scores) + _FIXED_ROUNDINGS) * unit * held[1].mean(abs(scores))
-            fixed = held[1]._replace(maximum=held[1].mean(scores), bonus=0, rounding=rounding)
+            fixed = held[1]._replace(
+                maximum=held[1].mean(scores), bonus=0 * rounding, rounding=rounding
+            )
             soft = where_lanes(held[0], fixed, soft)
 
         noise = soft.mean(error) + soft.rounding

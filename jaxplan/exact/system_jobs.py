@@ -57,7 +57,7 @@ def system_job(arrays: Arrays, transposed: bool) -> Arrays:
 
 def recurrence_job(arrays: Arrays, _: None) -> Arrays:
     """The "recurrent" states `[..., S]`: those that the policy never stops coming back to."""
-    wanted = jnp.broadcast_to(arrays["discount"] == 1, batch_shape(arrays))
+    wanted: Any = jnp.broadcast_to(arrays["discount"] == 1, batch_shape(arrays))
     if not is_traced(wanted):
         wanted = np.asarray(wanted)
         if not wanted.any():

@@ -98,9 +98,9 @@ def _step(arrays: Arrays, transposed: bool) -> tuple[Array, Step]:
         return average(block.leak), by_all
 
     low, high = policy.min(1, keepdims=True), policy.max(1, keepdims=True)
-    tables = block.table.follow(low), block.table.follow(high)
+    first, last = block.table.follow(low), block.table.follow(high)
     by_two = directed(
-        lambda x: block.factor[0] * jnp.where(policy == low, *(t.expect(x)[0] for t in tables))
+        lambda x: (block.factor * jnp.where(policy == low, first.expect(x), last.expect(x)))[0]
     )
     few = ((policy == low) | (policy == high)).all()
     return average(block.leak), lambda x: jax.lax.cond(few, by_two, by_all, x)
