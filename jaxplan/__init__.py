@@ -21,6 +21,7 @@ from jaxplan.exact.average.solver import AverageRewardSolution, solve_average_re
 from jaxplan.exact.average.stationary import stationary_distribution
 from jaxplan.exact.finite_horizon import backward_induction
 from jaxplan.exact.one_step import bellman_residual, greedy_policy, q_values
+from jaxplan.exact.soft import SoftSolution, soft_solve
 from jaxplan.exact.solution import FiniteHorizonSolution, Solution
 from jaxplan.exact.solvers import (
     evaluate_policy,
@@ -50,6 +51,7 @@ __all__ = [
     "Run",
     "RunState",
     "Simulator",
+    "SoftSolution",
     "Solution",
     "Status",
     "Trajectory",
@@ -83,6 +85,7 @@ __all__ = [
     "rtdp",
     "save",
     "simulate_error_rate",
+    "soft_solve",
     "solve",
     "solve_average_reward",
     "stack",

@@ -287,6 +287,14 @@ def test_discount_1_with_an_absorbing_goal_and_a_trap(soft, jacobian):
     np.testing.assert_allclose(by_rewards[0], [[4, 0], [np.nan, 0], [0, 0]], 1e-4)
 
 
+def test_an_invalid_entry_gets_a_gradient_of_nan():
+    def value(quit_probability, discount):
+        return jaxplan.solve(jaxplan.examples.taxi(quit_probability), discount).values[0]
+
+    slopes = jax.vmap(jax.grad(value, (0, 1)))(np.array([0.1, 1.5, 0.1]), np.array([0.9, 0.9, 2]))
+    assert np.isnan(slopes).tolist() == [[False, True, True]] * 2
+
+
 def test_a_slow_lattice_gives_each_states_visits():
     mdp = jaxplan.examples.gridworld("\n".join(["S" + "." * 8] + ["." * 9] * 8), slip=0.4)
     policy, start = np.random.default_rng(0).integers(0, 4, 81), np.eye(81, dtype=np.float32)[0]

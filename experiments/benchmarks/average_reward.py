@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--brief", action="store_true", help="leave out jit and float32")
     options = parser.parse_args()
-    work = ROWS["queue"](np.random.default_rng(options.seed), options.size)
+    work = ROWS["queue"](np.random.default_rng(options.seed), options.size, 1)
     count = len(work.rewards)
     print(f"jax {jax.__version__}, {os.cpu_count()} cores; float64 unless stated")
     jax.config.update("jax_enable_x64", True)

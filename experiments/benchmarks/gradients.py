@@ -50,7 +50,7 @@ def check(work: Workload, solution: jaxplan.Solution, slopes: np.ndarray) -> Non
 
 def measure(row: str, options: argparse.Namespace) -> str:
     """The report on one row."""
-    work = ROWS[row](np.random.default_rng(options.seed), options.size)
+    work = ROWS[row](np.random.default_rng(options.seed), options.size, 1)
     mdp, discounts = work.mdp(), jax.device_put(work.discounts)
     rewards, table = {"rewards": mdp.rewards}, {"probabilities": mdp.probabilities}
     both = jax.value_and_grad(total_value, (0, 2))
@@ -89,7 +89,7 @@ def unrolled_value(rewards: jax.Array, table: jax.Array, steps: int) -> jax.Arra
 
 def against_unrolling(row: str, options: argparse.Namespace) -> str:
     """The report on a row's first members, with both gradients under `jit`."""
-    mdp = ROWS[row](np.random.default_rng(options.seed), options.size).mdp()[: options.members]
+    mdp = ROWS[row](np.random.default_rng(options.seed), options.size, 1).mdp()[: options.members]
     # What is left of the rewards, and of the visits, after this many steps is within the tolerance.
     steps = int(np.ceil(np.log(RTOL) / np.log(UNROLLED_DISCOUNT)))
     unrolled = jax.jit(jax.value_and_grad(unrolled_value), static_argnums=2)

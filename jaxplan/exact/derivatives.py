@@ -28,7 +28,7 @@ from jaxplan.exact.equation import (
 from jaxplan.exact.inverse import apply_inverse
 from jaxplan.exact.system import STOPPED
 from jaxplan.exact.system_jobs import recurrence_job
-from jaxplan.models.numerics import is_traced
+from jaxplan.models.numerics import as_linear, is_traced
 from jaxplan.models.status import Status
 from jaxplan.operators.batching import Arrays, ranked, run_job, split_static
 from jaxplan.operators.block import finite_part
@@ -144,10 +144,10 @@ def _infinite_changes(point: Arrays, tangents: Arrays) -> Array:
         return on_policy(member, undiscounted(member).expect(unknown))
 
     # Going backward, the NaN is made last, so that it reaches only the entries that are at fault.
-    marked = _linear(lambda x: x, _nan_unless_zero, tangents)
+    marked = as_linear(lambda x: x, _nan_unless_zero, tangents)
     paying = {name: a for name, a in marked.items() if name not in _OF_THE_CHAIN}
     changes = _tangent_of(paid_for_ever, point, paying), _tangent_of(astray, point, marked)
-    return jnp.add(*_linear(_nan_unless_zero, abs, changes))
+    return jnp.add(*as_linear(_nan_unless_zero, abs, changes))
 
 
 @_recomputed
@@ -190,7 +190,7 @@ def _no_derivative(tether: Array, where: Array) -> Array:
     product with NaN would also spoil a loss that leaves those entries out.
     """
     spread = jnp.expand_dims(tether, range(tether.ndim, where.ndim))
-    return _linear(
+    return as_linear(
         lambda x: jnp.where(where, jnp.nan, jnp.zeros_like(x)),
         lambda x: jnp.where(where, _nan_unless_zero(x), 0),
         jnp.broadcast_to(spread, where.shape),
@@ -199,13 +199,3 @@ def _no_derivative(tether: Array, where: Array) -> Array:
 
 def _nan_unless_zero(array: Array) -> Array:
     return jnp.where(array == 0, array, jnp.nan)
-
-
-def _linear(forward: Callable, backward: Callable, tangents: Any) -> Any:
-    """`forward` of each of `tangents`, which JAX is to take as linear with transpose `backward`."""
-
-    def apply(tangent: Array) -> Array:
-        solves = (lambda _, x: forward(x)), (lambda _, x: backward(x))
-        return jax.lax.custom_linear_solve(lambda same: same, tangent, *solves)
-
-    return jax.tree.map(apply, tangents)

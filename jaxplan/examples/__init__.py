@@ -11,6 +11,7 @@ from jaxplan.examples.mazes import BLOCKING_MAZE, SHORTCUT_MAZE, random_maze, sc
 from jaxplan.examples.racing import RIGHT_TURN, racetrack
 from jaxplan.examples.random_models import branching_task, random_mdp
 from jaxplan.examples.textbook import bakery, overtime, taxi
+from jaxplan.examples.tokens import token_tree
 from jaxplan.models.mdp import MDP
 
 # The examples that need no argument, as the command line names them.
@@ -34,4 +35,5 @@ __all__ = [
     "random_mdp",
     "scaled_maze",
     "taxi",
+    "token_tree",
 ]

@@ -31,4 +31,4 @@ def size(name: str, value: Any) -> int:
 def _checked(array: Any, ok: Any, problem: str) -> Any:
     Checks().require(ok, problem, found=array)
     # A traced value cannot raise. As NaN, it makes the model's constructor flag its member.
-    return namespace(array).where(ok, array, np.nan)
+    return array + namespace(array).where(ok, 0, np.nan).astype(array.dtype)

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxplan.models.numerics import is_traced, long_sum, namespace, to_host
+from jaxplan.models.numerics import as_linear, is_traced, long_sum, namespace, to_host
 
 Names = Sequence[Hashable] | None
 Position = tuple[int, ...]
@@ -172,7 +173,24 @@ def replace_bad(ok: Any, array: Any) -> Any:
     """`array` with zeros where not `ok`, without a copy when all is known to be well."""
     if not is_traced(ok) and ok.all():
         return array
+    if is_traced(ok) and jnp.issubdtype(array.dtype, jnp.floating):
+        return _zero_unless(*jnp.broadcast_arrays(ok, array))
     return namespace(ok, array).where(ok, array, np.zeros((), array.dtype))
+
+
+@jax.custom_jvp
+def _zero_unless(ok: Any, array: Any) -> Any:
+    """A plain `where` would turn the NaN gradient of an invalid member into 0 at its bad entry."""
+    return jnp.where(ok, array, 0)
+
+
+@_zero_unless.defjvp
+def _zero_unless_jvp(primals: tuple, tangents: tuple) -> tuple:
+    ok = primals[0]
+    tangent = as_linear(
+        lambda x: jnp.where(ok, x, 0), lambda x: jnp.where(ok | jnp.isnan(x), x, 0), tangents[1]
+    )
+    return _zero_unless(*primals), tangent
 
 
 def per_outcome(mask: Any) -> Any:

@@ -1,6 +1,7 @@
 """Array helpers for code that must serve concrete and traced input alike."""
 
 import math
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -24,6 +25,16 @@ def to_host(array: Any) -> np.ndarray:
 def namespace(*trees: Any) -> ModuleType:
     """NumPy while everything is concrete, so that it stays so under a caller's `jit`."""
     return jnp if is_traced(*trees) else np
+
+
+def as_linear(forward: Callable, backward: Callable, tangents: Any) -> Any:
+    """`forward` of each of `tangents`, which JAX is to take as linear with transpose `backward`."""
+
+    def apply(tangent: Any) -> Any:
+        solves = (lambda _, x: forward(x)), (lambda _, x: backward(x))
+        return jax.lax.custom_linear_solve(lambda same: same, tangent, *solves)
+
+    return jax.tree.map(apply, tangents)
 
 
 def working_dtype() -> np.dtype:

@@ -21,9 +21,7 @@ def solve_directly(moves: Array, leak: Array, rhs: Array, transposed: bool = Fal
     moves, leak = jnp.broadcast_to(moves, (size, size, lanes)), jnp.broadcast_to(leak, rhs.shape)
 
     def eliminate() -> Array:
-        if not transposed:
-            return _eliminate(moves, leak, rhs)
-        return jax.vjp(functools.partial(_eliminate, moves, leak), rhs)[1](rhs)[0]
+        return (_eliminate_transposed if transposed else _eliminate)(moves, leak, rhs)
 
     if size <= LONGEST_UNROLLED:
         return eliminate()
@@ -49,6 +47,26 @@ def _eliminate(moves: Array, leak: Array, rhs: Array) -> Array:
     system = jnp.concatenate([moves, leak[:, None], rhs[:, None]], axis=1)
     unroll = size <= _LONGEST_UNROLLED_ELIMINATION
     return jax.lax.fori_loop(0, size, remove, system, unroll=unroll)[:, -1]
+
+
+def _eliminate_transposed(moves: Array, leak: Array, rhs: Array) -> Array:
+    """The same for the transpose, with `rhs` as one more row of moves.
+
+    The column of a state that has been removed counts the visits to it on the way to the others.
+    """
+    size = len(rhs)
+    columns = jnp.arange(size + 1)[:, None]
+
+    def remove(state: Array, system: Array) -> Array:
+        row = jnp.where(columns == state, 1, system[state])
+        row = row * (1 / total(jnp.where(columns > state, row, 0)))
+        others = jnp.where(columns == state, 0, system) + system[:, state, None] * row
+        return jnp.where(columns[:, None] == state, row, others)
+
+    ends = jnp.concatenate([leak, 0 * leak[:1]])
+    system = jnp.concatenate([jnp.concatenate([moves, rhs[None]]), ends[:, None]], axis=1)
+    unroll = size <= _LONGEST_UNROLLED_ELIMINATION
+    return jax.lax.fori_loop(0, size, remove, system, unroll=unroll)[-1, :-1]
 
 
 def _factor_and_solve(
