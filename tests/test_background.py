@@ -180,7 +180,14 @@ def test_an_agent_refuses_bad_steps():
     both = jax.vmap(lambda state: agent.learn(state, 1, 1.0, 0, True))(np.array([1, 7]))
     assert both.status.tolist() == [Status.CONVERGED, Status.INVALID]
     assert both.q_values[0, 1, 1] == pytest.approx(0.19) and np.isnan(both.q_values[1]).all()
-    assert agent.learn(1, 0, 1.0, 0, False).status == Status.INVALID
+    with pytest.raises(ValueError, match="action must be allowed in its state; found 0"):
+        agent.learn(1, 0, 1.0, 0, False)
+    with pytest.raises(ValueError, match=r"reward has shape \[2\]"):
+        agent.learn(0, 0, [1.0, 2.0], 0, False)
+    with pytest.raises(ValueError, match="terminated must be true or false; found nan"):
+        agent.learn(0, 0, 1.0, 0, np.nan)
+    with pytest.raises(ValueError, match="planning_steps must hold real numbers"):
+        Agent.start(KEY, 3, 2, 0.9, planning_steps=None)
 
 
 def test_negative_errors_are_swept_and_ties_are_broken():
@@ -214,6 +221,42 @@ def test_rtdp_starts_optimistic_or_asks(precision):
     np.testing.assert_allclose(run.q_values[:, 0].max(-1), exact[:, 0], atol=1e-3)
     with pytest.raises(ValueError, match=r"initial_values must be given at discount 1.*member 1"):
         jaxplan.rtdp(KEY, lake, [0.9, 1], num_episodes=1)
+
+
+def test_large_numbers_do_not_round_optimism_away():
+    means = np.array([1, 2, 3, 4.5])
+    paid = (means[:, None] + [6e4, -2e4]).reshape(4, 1, 1, 2)
+    gamble = MDP.from_sparse([[[0, 0]]], [[[0.25, 0.75]]], transition_rewards=paid)
+    run = jaxplan.rtdp(KEY, gamble, 0.9999, num_steps=0)
+    assert run.cumulative_reward.shape == (4, 0) and not run.num_updates.any()
+    np.testing.assert_allclose(run.q_values.ravel(), means / (1 - np.float32(0.9999)), rtol=1e-5)
+    ends = MDP.from_dense([[[0.0]]], [[1.0]], termination=1)
+    assert jaxplan.rtdp(KEY, ends, 0.9, num_episodes=1, initial_values=1e9).q_values == 1
+
+
+def test_values_that_overflow_are_flagged():
+    states, rewards = np.arange(300).reshape(300, 1, 1), np.ones((2, 300, 1))
+    rewards[1, -1] = -3e38
+    mdp = MDP.from_sparse(states, np.ones(states.shape), rewards)
+    run = jaxplan.q_planning(KEY, mdp, 0.9, num_updates=600, update="expected", order="sweep")
+    assert run.status.tolist() == [Status.CONVERGED, Status.INVALID]
+
+
+def test_expected_updates_average_over_a_random_policy_function():
+    def toss(key, state):
+        return jax.random.bernoulli(key).astype(int)
+
+    mdp = MDP.from_dense([[[1.0], [1.0]]], [[0.0, 1.0]])
+    run = jaxplan.q_planning(KEY, mdp, 0.5, num_updates=20_000, update="expected", policy=toss)
+    np.testing.assert_allclose(run.q_values, [[0.5, 1.5]], atol=0.04)
+
+
+def test_dyna_q_plus_is_drawn_to_an_action_that_becomes_allowed():
+    options = {"planning_steps": 5, "bonus": 0.1}
+    agent = Agent.start(KEY, 1, 2, 0.5, allowed=[[1, 0]], **options).learn(0, 0, 0.1, 0, False)
+    mdp = MDP.from_dense([[[1.0], [1.0]]], [[0.1, 1.0]])
+    run = jaxplan.dyna_q_plus(KEY, mdp, 0.5, num_steps=300, epsilon=0, init=agent.state, **options)
+    assert run.q_values[0, 1] > 1.9
 
 
 def test_a_simulator_and_a_start_distribution():

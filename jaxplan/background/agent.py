@@ -20,7 +20,7 @@ from jaxplan.background.rules import Rules, Schedule
 from jaxplan.background.task import DEFAULT_SLOTS, add_initial_values, add_rates, fresh_state
 from jaxplan.models.checks import Checks, as_floats, as_numbers, common_batch
 from jaxplan.models.keys import typed_keys
-from jaxplan.models.numerics import working_dtype
+from jaxplan.models.numerics import is_traced, working_dtype
 from jaxplan.models.status import Checked, Status
 from jaxplan.operators.batching import Arrays, batch_shape, ranked
 from jaxplan.operators.bits import key_words
@@ -78,8 +78,10 @@ class Agent(Checked):
                 "prioritized sweeping, which threshold asks for, takes no bonus or samples"
             )
         problem = _Settings(discount)
-        given = {"planning_steps": planning_steps, "bonus": bonus, "threshold": threshold}
+        given = {"bonus": bonus, "threshold": threshold}
         given = {name: value for name, value in given.items() if value is not None}
+        given["planning_steps"] = planning_steps
+        deterministic = as_numbers("deterministic", deterministic)
         learner = add_learner(problem, given, update, max_outcomes, deterministic)
         schedules = add_rates(problem, {"step_size": step_size, "epsilon": epsilon})
         add_initial_values(problem, initial_values, shape[0])
@@ -113,18 +115,36 @@ class Agent(Checked):
         short, so that the value of `next_state` still counts.
         """
         checks = Checks()
-        reward = as_floats("reward", reward, self.state.values.q.dtype)
+        reward = as_floats("reward", self._for_each("reward", reward), self.state.values.q.dtype)
         checks.require(abs(reward) < np.inf, "reward must be finite", (), reward)
-        ended = as_numbers("terminated", terminated).astype(bool)
+        ended = self._for_each("terminated", terminated)
+        checks.require((ended == 0) | (ended == 1), "terminated must be true or false", (), ended)
+        ended = ended.astype(bool)
         step = Transition(
             self._index(checks, "state", state, -2),
             self._index(checks, "action", action, -1),
             reward,
             self._index(checks, "next_state", next_state, -2, unless=ended),
         )
-        return _learn(self, step, ended, _valid(checks))
+        agent = _learn(self, step, ended, _valid(checks))
+        # The mask is on the device, so it is fetched only to explain a failure.
+        if not is_traced(agent.status) and np.asarray(agent.status).any():
+            self._require_allowed(step, ended)
+        return agent
+
+    def _require_allowed(self, step: Transition, ended: Any) -> None:
+        allowed, checks = np.asarray(self.state.values.q) > -np.inf, Checks()
+        members, failed = np.indices(self.status.shape), ~np.asarray(self.converged)
+        ok = allowed[(*members, step.state, step.action)] | failed
+        checks.require(ok, "action must be allowed in its state", (), step.action)
+        ok = allowed[(*members, step.successor)].any(-1) | ended | failed
+        checks.require(ok, "next_state must allow an action, unless terminated", (), step.successor)
 
     def _index(self, checks: Checks, name: str, value: Any, axis: int, unless: Any = None) -> Array:
+        size = self.state.values.q.shape[axis]
+        return checks.indices(name, self._for_each(name, value), size, (), unless)
+
+    def _for_each(self, name: str, value: Any) -> Any:
         array = as_numbers(name, value)
         if (
             array.ndim
@@ -134,7 +154,7 @@ class Agent(Checked):
                 f"{name} has shape {list(array.shape)}, but the batch of agents has "
                 f"{list(self.status.shape)}; start it with one key for each"
             )
-        return checks.indices(name, array, self.state.values.q.shape[axis], (), unless)
+        return array
 
     @property
     def _rules(self) -> Rules:

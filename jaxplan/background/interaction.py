@@ -88,7 +88,10 @@ def interact(
         )
         return _Loop(
             run.replace(steps=run.steps + 1, walk=walk),
-            {name: put(curve, place, now[name], active) for name, curve in loop.curves.items()},
+            {
+                name: put(curve, place, now[name], active) if curve.size else curve
+                for name, curve in loop.curves.items()
+            },
             loop.done + (over if in_episodes else 1),
             loop.cut + cut,
             sound,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxplan.background.learned_model import ENDED, LearnedModel, Transition
+from jaxplan.background.learned_model import ENDED, UNUSED, LearnedModel, Transition
 from jaxplan.background.predecessors import for_predecessors, no_links, relink
 from jaxplan.background.priority_queue import Queue
 from jaxplan.background.records import RunState
@@ -45,6 +45,17 @@ class Learner(NamedTuple):
             run = run.replace(queue=Queue.empty(q.size, q.dtype), links=links)
         return run
 
+    def admit(self, run: RunState) -> RunState:
+        """`run` on a model that may allow new actions, which Dyna-Q+ must be drawn to try."""
+        if run.model is None or run.last_tried is None:
+            return run
+        ranks = run.model.ranks
+
+        def in_state(state: Array, model: LearnedModel, active: Array) -> LearnedModel:
+            return _assume_staying(model, run.values, state, active & (get(ranks, state) >= 0))
+
+        return run.replace(model=count_to(len(ranks), in_state, run.model))
+
     def learn(
         self, run: RunState, rules: Rules, luck: Luck, step: Transition, active: Flag
     ) -> RunState:
@@ -69,7 +80,8 @@ def _dyna(
 
     model, last_tried, forget = run.model, run.last_tried, rules["deterministic"]
     if last_tried is not None:
-        model = _assume_staying(model, values, step.state, active)
+        first_visit = active & (get(model.ranks, step.state) < 0)
+        model = _assume_staying(model, values, step.state, first_visit)
         action, first_try = settled((step.action, get(last_tried, step.state, step.action) == 0))
         last_tried = put(last_tried, (step.state, action), run.steps + 1, active)
         forget |= first_try
@@ -96,15 +108,16 @@ def _dyna(
 def _assume_staying(
     model: LearnedModel, values: Values, state: Array, active: Flag
 ) -> LearnedModel:
-    """On the first visit to `state`, models each of its actions as staying there for nothing."""
+    """Models each action of `state` that has no outcome yet as staying there for nothing."""
 
     def assume(action: Array, model: LearnedModel, active: Array) -> LearnedModel:
         stay = Transition(state, action, jnp.zeros((), values.q.dtype), state)
         allowed = get(values.q, state, action) > -np.inf
-        return model.record(stay, True, jnp.uint32(0), active & allowed)[0]
+        unknown = get(model.successors, state, action, 0) == UNUSED
+        _, wanted = settled((action, active & allowed & unknown))
+        return model.record(stay, True, jnp.uint32(0), wanted)[0]
 
-    first_visit = active & (get(model.ranks, state) < 0)
-    return count_to(settled(first_visit * jnp.int32(values.q.shape[1])), assume, model)
+    return count_to(settled(active * jnp.int32(values.q.shape[1])), assume, model)
 
 
 def _sweep_by_priority(

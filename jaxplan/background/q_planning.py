@@ -1,7 +1,8 @@
 """One-step updates of action values from a given model, in an order of the user's choice."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -56,7 +57,8 @@ def q_planning(
         model: an `MDP`, or for sample updates a `Simulator`.
         num_updates: `[...]`.
         step_size: `[...]`, or a function of the updates so far. The default is 1 for expected
-            updates, and `n ** -0.7` for the nth sample update of a pair, which converges.
+            updates, and `n ** -0.7` for the nth sample update of a pair, which converges. A policy
+            function that reads its key can only be sampled, so it gets the latter in either case.
         update: whether to draw one outcome, or to take the mean over all of them.
         order: pairs at random; or each in turn; or along episodes. Terminal states and forbidden
             actions are passed over.
@@ -73,9 +75,7 @@ def q_planning(
         if isinstance(model, Simulator):
             raise ValueError("expected updates need an MDP; a Simulator can only be sampled")
         task.expectations()
-        step_size = 1 if step_size is None else step_size
     task.count("num_updates", num_updates, 0)
-    task.rates(epsilon=epsilon, **{} if step_size is None else {"step_size": step_size})
     if max_episode_steps is not None:
         task.count("max_episode_steps", max_episode_steps, 1)
     add_initial_values(task, initial_values, task.shape[0])
@@ -84,6 +84,9 @@ def q_planning(
         if not callable(policy):
             # The task keeps a stochastic policy only in a form to draw from.
             Problem.policy(task, "policy", policy)
+    if step_size is None and update == "expected" and not _draws(policy):
+        step_size = 1
+    task.rates(epsilon=epsilon, **{} if step_size is None else {"step_size": step_size})
     return task.launch(_plan, _Options(update == "expected", order, policy is not None), init)
 
 
@@ -112,19 +115,19 @@ def _plan(
         anything = run.values.choose(state, True, luck.noise.for_action)
         return run, jnp.where(rules.explores(run.steps, luck) | ~allowed, anything, action)
 
-    if options.order == "trajectory":
-        choose = follow if options.follows else interaction.epsilon_greedy(rules)
-        run, results = interaction.interact(member, rules, run, interaction.Length(), choose, learn)
-    else:
-        run, results = _visit_pairs(member, rules, run, options, learn)
-    # A policy function that names a forbidden action leaves NaN behind.
-    size = len(run.values.q)
-    checked = repeat(
-        lambda state: (state < size) & ~jnp.isnan(get(run.values.q, state)).any(),
-        lambda state, _: state + 1,
-        jnp.int32(0 if member.function("choose") else size),
-    )
-    return run, {"status": interaction.status_unless_unsound(checked == size, results["status"])}
+    if options.order != "trajectory":
+        return _visit_pairs(member, rules, run, options, learn)
+    choose = follow if options.follows else interaction.epsilon_greedy(rules)
+    return interaction.interact(member, rules, run, interaction.Length(), choose, learn)
+
+
+def _draws(policy: Any) -> bool:
+    """Whether `policy` is a function that reads its key."""
+    if not callable(policy):
+        return False
+    key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
+    trace = jax.make_jaxpr(policy)(key, jax.ShapeDtypeStruct((), jnp.int32)).jaxpr
+    return any(read is trace.invars[0] for equation in trace.eqns for read in equation.invars)
 
 
 def _state_value(member: Member, run: RunState, luck: Luck, state: Array, follows: bool) -> Array:

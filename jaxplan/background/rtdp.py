@@ -50,7 +50,10 @@ def rtdp(
     if initial_values is None:
         bound = _optimistic_values(mdp, discount)
         finite = bound < np.inf
-        problem = "initial_values must be given at discount 1, unless all actions cost or may end"
+        problem = (
+            "initial_values must be given at discount 1, unless all actions cost or may end, "
+            f"and wherever reward / (1 - discount) overflows {task.dtype}"
+        )
         task.checks.require(finite, problem)
         task.added["values"] = replace_bad(finite, bound)[..., None]
     else:
@@ -69,7 +72,7 @@ def _plan(member: Member, rules: Rules, run: RunState, length: Length) -> tuple[
             )
 
         state, targets = settled((state, jax.vmap(target)(actions)))
-        values = run.values.update((state,), targets, 1, active)
+        values = run.values.update((state,), targets, None, active)
         return run.replace(values=values), values.choose(state, False, luck.noise.for_action)
 
     return interact(member, rules, run, length, back_up, lambda run, *_: run)
@@ -89,11 +92,15 @@ def _least_upper_bound(member: Member, shape: tuple[int, int]) -> Arrays:
 
     def include(pair: Array, bound: Array, _: Array) -> Array:
         state, action = divide(pair, shape[1])
-        reward = sampler.expected(state, action, lambda _: zero)
-        # On the reward's scale, or a large reward would round the chance away.
-        scale = 1 + abs(reward)
-        going = sampler.expected(state, action, lambda s: jnp.where(sampler.is_spent(s), 0, scale))
-        going = jnp.minimum((going - reward) / scale + 64 * jnp.finfo(zero.dtype).eps, 1)
+
+        def backup(value: Array) -> Array:
+            return sampler.expected(
+                state, action, lambda s: jnp.where(sampler.is_spent(s), 0, value)
+            )
+
+        # The slope is the chance of going on. In a difference, large rewards would round it away.
+        reward, going = jax.jvp(backup, (zero,), (zero + 1,))
+        going = jnp.minimum(going + 64 * jnp.finfo(zero.dtype).eps, 1)
         leak = 1 - member.discount * going
         needed = jnp.where(reward < 0, 0, jnp.where(leak > 0, reward / leak, np.inf))
         in_play = sampler.permits(state, action) & ~sampler.is_spent(state)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxplan.background.interaction import Length
+from jaxplan.background.interaction import Length, status_unless_unsound
 from jaxplan.background.learned_model import UNUSED
 from jaxplan.background.learners import Learner
 from jaxplan.background.predecessors import no_links
@@ -191,9 +191,12 @@ def _plan(member: Member, job: _Job) -> Arrays:
         restart = dataclasses.replace(Walk.start(q.dtype), total_reward=run.walk.total_reward)
         walk = jax.tree.map(lambda a, b: jnp.where(stranded, a, b), restart, run.walk)
         run = run.replace(values=Values.of(q, run.values), walk=walk)
+        run = job.learner.admit(run) if job.learner else run
     else:
         run = fresh_state(jnp.where(allowed, q, -np.inf), job.learner, rules)
     run, results = job.planner(member, rules, run, job.options)
+    # Overflow spoils values, and so does a policy function that names a forbidden action.
+    results["status"] = status_unless_unsound(run.values.is_finite(allowed), results["status"])
     return results | {f"state/{i}": leaf for i, leaf in enumerate(jax.tree.leaves(run))}
 
 

@@ -10,10 +10,12 @@ import numpy as np
 from jax import Array
 
 from jaxplan.operators.in_place import Flag, count_to, get, put
-from jaxplan.operators.lanes import LONGEST_UNROLLED, largest, rows, total
+from jaxplan.operators.lanes import LONGEST_UNROLLED, largest, on_cpu, rows, total
 from jaxplan.operators.sampling import draw_among
 
 _MOST_UPDATES = np.iinfo(np.int32).max
+# A `single_kernel` can reduce this many entries at once.
+_BLOCK = 256
 
 
 @jax.tree_util.register_dataclass
@@ -48,10 +50,23 @@ class Values:
         """The highest action value in `state`."""
         return get(self.highest, state)
 
+    def is_finite(self, allowed: Array) -> Array:
+        """Whether every `allowed` action `[S, A]` has a finite value."""
+        flags = (jnp.isfinite(self.q) | ~allowed).ravel()
+        if on_cpu() and len(flags) > _BLOCK:
+            blocks = jnp.pad(flags, (0, -len(flags) % _BLOCK), constant_values=True)
+            blocks = blocks.reshape(-1, _BLOCK)
+            flags = count_to(len(blocks), lambda i, so_far, _: so_far & get(blocks, i), blocks[0])
+        return flags.all()
+
     def update(self, where: tuple, target: Array, step_size: Any, active: Flag) -> "Values":
-        """Q += step_size * (target - Q) at `(state, action)`, or for all actions at `(state,)`."""
+        """Q += step_size * (target - Q) at `(state, action)`, or for all actions at `(state,)`.
+
+        With no `step_size`, Q = target, which a far larger Q then cannot round away.
+        """
         old = get(self.q, *where)
-        q = put(self.q, where, old + step_size * (target - old), active & (old > -np.inf))
+        new = target if step_size is None else old + step_size * (target - old)
+        q = put(self.q, where, new, active & (old > -np.inf))
         row = get(q, where[0])
         made = jnp.int32(active) * (1 if len(where) == 2 else (row > -np.inf).astype(jnp.int32))
         number = total(made) if made.ndim else made
