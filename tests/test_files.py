@@ -183,6 +183,18 @@ def test_a_changed_byte_in_an_array_is_noticed(path):
         load(path)
 
 
+def test_a_changed_bit_anywhere_is_noticed(path):
+    save(path, {"gain": (gain := np.float32(1.2345)), "count": 54321})
+    whole = path.read_bytes()
+    for place in [whole.index(gain.tobytes()), whole.index(b"54321"), *range(8, len(whole), 97)]:
+        contents = bytearray(whole)
+        contents[place] ^= 1
+        path.write_bytes(contents)
+        if b"jaxplan crc32" in contents:
+            with pytest.raises(ValueError, match="damaged: its checksum"):
+                load(path)
+
+
 def test_other_files_are_refused(path):
     with pytest.raises(FileNotFoundError):
         load(path)

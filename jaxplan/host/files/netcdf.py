@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxplan.host.dimensions import name_dimensions
-from jaxplan.host.files import structure
+from jaxplan.host.files import checksum, structure
 from jaxplan.host.files.atomic import replacing
 from jaxplan.host.files.versions import check_version
 from jaxplan.models.mdp import MDP
@@ -59,6 +59,7 @@ def save(path: str | os.PathLike[str], mdp_or_result: Any) -> None:
     marked.to_netcdf(image, engine="h5netcdf", encoding=checksums)
     with replacing(target) as file:
         file.write(image.getbuffer())
+        file.write(checksum.trailer(image.getbuffer()))
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -94,8 +95,9 @@ def _read(path: Path) -> "xarray.Dataset":
     with open(path, "rb") as file:
         if not _SIGNATURE.startswith(file.read(len(_SIGNATURE))):
             raise ValueError(f"{path} is not a netCDF-4 file, so jaxplan.save did not write it")
-        file.seek(0)
         try:
+            checksum.verify(file)
+            file.seek(0)
             return xarray.load_dataset(file, engine="h5netcdf").drop_encoding()
         except MemoryError:
             raise
