@@ -472,3 +472,11 @@ def test_directories_of_every_version_still_resume(version, tmp_path, monkeypatc
     found = sweep(product, AXES, directory=folder)
     assert not calls
     assert (found["product"] == np.outer(*AXES.values())).all()
+
+
+def test_a_status_vouches_only_for_its_own_record():
+    def mixed(x):
+        return {"record": {"status": 4 * (x == -2), "gap": x * jnp.nan}, "root": jnp.sqrt(x)}
+
+    with pytest.warns(RuntimeWarning, match=r"2 of 3 members.*NaN in root at \(x=-1.0\)$"):
+        sweep(mixed, {"x": [-2.0, -1.0, 1.0]})

@@ -81,15 +81,21 @@ def _failures(
         for name, (place, like) in member.variables.items()
         if place[-1] == "status" and like.dtype.kind in "iu"
     ]
+    flagged = np.zeros(grid.shape, bool)
     for name in statuses:
         codes, prefix = arrays[name], "" if name == "status" else f"{name} "
         for code in np.unique(codes[codes != 0]).tolist() if codes.any() else ():
             where = (codes == code).any(own_axes(codes))
+            flagged |= where
             if code in list(Status):
                 yield prefix + Status(code).name, f": {Status(code).message}", where
             else:
                 yield f"{name} {code}", "", where
     # Without a status, NaN is the only sign of bad input. `min` finds it without a second array.
+    scopes = [member.variables[name][0][:-1] for name in statuses]
     for name, array in arrays.items():
-        if not statuses and array.dtype.kind == "f" and np.isnan(array.min(initial=0)):
-            yield f"NaN in {name}", "", np.isnan(array.min(own_axes(array)))
+        covered = any(member.variables[name][0][: len(scope)] == scope for scope in scopes)
+        if not covered and array.dtype.kind == "f" and np.isnan(array.min(initial=0)):
+            where = np.isnan(array.min(own_axes(array))) & ~flagged
+            if where.any():
+                yield f"NaN in {name}", "", where
