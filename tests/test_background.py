@@ -272,6 +272,18 @@ def test_a_simulator_and_a_start_distribution():
     assert jaxplan.q_planning(KEY, line, 1, num_updates=999, num_states=3).status == Status.INVALID
 
 
+@pytest.mark.usefixtures("x64")
+def test_a_simulator_may_return_64_bit_states():
+    def step(key, far, state, action):
+        return jax.random.randint(key, (), 0, 2) + far, 1.0, False
+
+    runs = [
+        jaxplan.q_planning(KEY, Simulator(step, 1, params=far), 0, num_updates=50, num_states=2)
+        for far in (0, 2**32)
+    ]
+    assert (runs[0].q_values == 1).all() and runs[1].status == Status.INVALID
+
+
 def test_jit_and_vmap_agree_and_invalid_members_stand_alone():
     mdp, discounts = random_world(3)[0], np.array([0.5, 0.9], np.float32)
 

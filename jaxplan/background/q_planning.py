@@ -20,7 +20,7 @@ from jaxplan.operators.bits import nth_word, uniform_below
 from jaxplan.operators.in_place import Flag, divide, get, repeat, settled
 from jaxplan.operators.lanes import total
 from jaxplan.operators.problem import NO_LIMIT, Problem
-from jaxplan.operators.sampling import Noise
+from jaxplan.operators.sampling import Noise, TableSampler
 from jaxplan.tasks.member import Member
 
 # Step sizes of 1 / n ** this converge far sooner than 1 / n where values depend on each other.
@@ -99,6 +99,7 @@ def _plan(
 
         pair = (step.state, step.action)
         if options.expected:
+            assert isinstance(member.sampler, TableSampler)
             target = member.sampler.expected(*pair, worth)
         else:
             ahead = worth(jnp.maximum(step.successor, 0))

@@ -14,6 +14,7 @@ from jaxplan.models.checks import as_numbers, replace_bad
 from jaxplan.models.mdp import MDP
 from jaxplan.operators.batching import Arrays
 from jaxplan.operators.in_place import count_to, divide, settled
+from jaxplan.operators.sampling import TableSampler
 from jaxplan.tasks.member import Member
 
 
@@ -63,13 +64,12 @@ def rtdp(
 
 
 def _plan(member: Member, rules: Rules, run: RunState, length: Length) -> tuple[RunState, Arrays]:
-    actions = jnp.arange(run.values.q.shape[1], dtype=np.int32)
+    actions, sampler = jnp.arange(run.values.q.shape[1], dtype=np.int32), member.sampler
+    assert isinstance(sampler, TableSampler)
 
     def back_up(run: RunState, state: Array, luck: Luck, active: Array) -> tuple[RunState, Array]:
         def target(action: Array) -> Array:
-            return member.sampler.expected(
-                state, action, lambda s: member.discount * run.values.best(s)
-            )
+            return sampler.expected(state, action, lambda s: member.discount * run.values.best(s))
 
         state, targets = settled((state, jax.vmap(target)(actions)))
         values = run.values.update((state,), targets, None, active)
@@ -89,6 +89,7 @@ def _optimistic_values(mdp: MDP, discount: ArrayLike) -> Array:
 def _least_upper_bound(member: Member, shape: tuple[int, int]) -> Arrays:
     """The largest `reward / (1 - discount * chance of going on)` of any pair."""
     sampler, zero = member.sampler, 0 * member.discount
+    assert isinstance(sampler, TableSampler)
 
     def include(pair: Array, bound: Array, _: Array) -> Array:
         state, action = divide(pair, shape[1])

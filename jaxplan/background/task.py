@@ -47,6 +47,8 @@ class Background(Task):
     ) -> None:
         if isinstance(model, Simulator) and num_states is None:
             raise ValueError("num_states is needed with a Simulator, whose states must be integers")
+        if isinstance(model, Simulator):
+            model = dataclasses.replace(model, step=_Numbered(model.step))
         super().__init__(key, model, np.int32(0), discount)
         states = model.num_states if isinstance(model, MDP) else num_states
         if num_states is not None and static_count("num_states", num_states, 1) != states:
@@ -66,7 +68,7 @@ class Background(Task):
             if model.next_states is None and model.outcomes is None and not is_traced(widest):
                 self.slots = int(np.max(np.asarray(widest), initial=1))
         elif jax.tree.leaves(self._state)[0].dtype != np.int32:
-            raise ValueError("step must return the next state as an int32")
+            raise ValueError("step must return the next state as an integer")
         self.added |= {ranked("deterministic", 0): deterministic, ranked("can_end", 0): can_end}
 
     def _add_start(self, start: Any) -> None:
@@ -164,6 +166,20 @@ def fresh_state(q: Array, learner: Learner | None, rules: Any) -> RunState:
     """The state of a run that starts from the action values `q`."""
     run = RunState(jnp.int32(0), Values.of(q), Walk.start(q.dtype))
     return learner.equip(run, rules) if learner else run
+
+
+@dataclasses.dataclass(frozen=True)
+class _Numbered:
+    """A simulator's step with int32 states. Under float64, JAX's integers are int64 by default."""
+
+    step: Callable[..., Any]
+
+    def __call__(self, *arguments: Any) -> Any:
+        match returned := self.step(*arguments):
+            case (Array() | int() as moved, reward, done) if jnp.result_type(moved) == np.int64:
+                narrow = jnp.asarray(moved).astype(jnp.int32)
+                return jnp.where(narrow == moved, narrow, -1), reward, done
+        return returned
 
 
 class _Job(NamedTuple):
