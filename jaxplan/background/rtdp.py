@@ -14,6 +14,7 @@ from jaxplan.models.checks import as_numbers, replace_bad
 from jaxplan.models.mdp import MDP
 from jaxplan.operators.batching import Arrays
 from jaxplan.operators.in_place import count_to, divide, settled
+from jaxplan.operators.sampling import TableSampler
 from jaxplan.tasks.member import Member
 
 
@@ -50,7 +51,10 @@ def rtdp(
     if initial_values is None:
         bound = _optimistic_values(mdp, discount)
         finite = bound < np.inf
-        problem = "initial_values must be given at discount 1, unless all actions cost or may end"
+        problem = (
+            "initial_values must be given at discount 1, unless all actions cost or may end, "
+            f"and wherever reward / (1 - discount) overflows {task.dtype}"
+        )
         task.checks.require(finite, problem)
         task.added["values"] = replace_bad(finite, bound)[..., None]
     else:
@@ -60,16 +64,15 @@ def rtdp(
 
 
 def _plan(member: Member, rules: Rules, run: RunState, length: Length) -> tuple[RunState, Arrays]:
-    actions = jnp.arange(run.values.q.shape[1], dtype=np.int32)
+    actions, sampler = jnp.arange(run.values.q.shape[1], dtype=np.int32), member.sampler
+    assert isinstance(sampler, TableSampler)
 
     def back_up(run: RunState, state: Array, luck: Luck, active: Array) -> tuple[RunState, Array]:
         def target(action: Array) -> Array:
-            return member.sampler.expected(
-                state, action, lambda s: member.discount * run.values.best(s)
-            )
+            return sampler.expected(state, action, lambda s: member.discount * run.values.best(s))
 
         state, targets = settled((state, jax.vmap(target)(actions)))
-        values = run.values.update((state,), targets, 1, active)
+        values = run.values.update((state,), targets, None, active)
         return run.replace(values=values), values.choose(state, False, luck.noise.for_action)
 
     return interact(member, rules, run, length, back_up, lambda run, *_: run)
@@ -86,14 +89,19 @@ def _optimistic_values(mdp: MDP, discount: ArrayLike) -> Array:
 def _least_upper_bound(member: Member, shape: tuple[int, int]) -> Arrays:
     """The largest `reward / (1 - discount * chance of going on)` of any pair."""
     sampler, zero = member.sampler, 0 * member.discount
+    assert isinstance(sampler, TableSampler)
 
     def include(pair: Array, bound: Array, _: Array) -> Array:
         state, action = divide(pair, shape[1])
-        reward = sampler.expected(state, action, lambda _: zero)
-        # On the reward's scale, or a large reward would round the chance away.
-        scale = 1 + abs(reward)
-        going = sampler.expected(state, action, lambda s: jnp.where(sampler.is_spent(s), 0, scale))
-        going = jnp.minimum((going - reward) / scale + 64 * jnp.finfo(zero.dtype).eps, 1)
+
+        def backup(value: Array) -> Array:
+            return sampler.expected(
+                state, action, lambda s: jnp.where(sampler.is_spent(s), 0, value)
+            )
+
+        # The slope is the chance of going on. In a difference, large rewards would round it away.
+        reward, going = jax.jvp(backup, (zero,), (zero + 1,))
+        going = jnp.minimum(going + 64 * jnp.finfo(zero.dtype).eps, 1)
         leak = 1 - member.discount * going
         needed = jnp.where(reward < 0, 0, jnp.where(leak > 0, reward / leak, np.inf))
         in_play = sampler.permits(state, action) & ~sampler.is_spent(state)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxplan.background.interaction import Length
+from jaxplan.background.interaction import Length, status_unless_unsound
 from jaxplan.background.learned_model import UNUSED
 from jaxplan.background.learners import Learner
 from jaxplan.background.predecessors import no_links
@@ -47,6 +47,8 @@ class Background(Task):
     ) -> None:
         if isinstance(model, Simulator) and num_states is None:
             raise ValueError("num_states is needed with a Simulator, whose states must be integers")
+        if isinstance(model, Simulator):
+            model = dataclasses.replace(model, step=_Numbered(model.step))
         super().__init__(key, model, np.int32(0), discount)
         states = model.num_states if isinstance(model, MDP) else num_states
         if num_states is not None and static_count("num_states", num_states, 1) != states:
@@ -66,7 +68,7 @@ class Background(Task):
             if model.next_states is None and model.outcomes is None and not is_traced(widest):
                 self.slots = int(np.max(np.asarray(widest), initial=1))
         elif jax.tree.leaves(self._state)[0].dtype != np.int32:
-            raise ValueError("step must return the next state as an int32")
+            raise ValueError("step must return the next state as an integer")
         self.added |= {ranked("deterministic", 0): deterministic, ranked("can_end", 0): can_end}
 
     def _add_start(self, start: Any) -> None:
@@ -166,6 +168,20 @@ def fresh_state(q: Array, learner: Learner | None, rules: Any) -> RunState:
     return learner.equip(run, rules) if learner else run
 
 
+@dataclasses.dataclass(frozen=True)
+class _Numbered:
+    """A simulator's step with int32 states. Under float64, JAX's integers are int64 by default."""
+
+    step: Callable[..., Any]
+
+    def __call__(self, *arguments: Any) -> Any:
+        match returned := self.step(*arguments):
+            case (Array() | int() as moved, reward, done) if jnp.result_type(moved) == np.int64:
+                narrow = jnp.asarray(moved).astype(jnp.int32)
+                return jnp.where(narrow == moved, narrow, -1), reward, done
+        return returned
+
+
 class _Job(NamedTuple):
     planner: Planner
     options: Any
@@ -191,9 +207,12 @@ def _plan(member: Member, job: _Job) -> Arrays:
         restart = dataclasses.replace(Walk.start(q.dtype), total_reward=run.walk.total_reward)
         walk = jax.tree.map(lambda a, b: jnp.where(stranded, a, b), restart, run.walk)
         run = run.replace(values=Values.of(q, run.values), walk=walk)
+        run = job.learner.admit(run) if job.learner else run
     else:
         run = fresh_state(jnp.where(allowed, q, -np.inf), job.learner, rules)
     run, results = job.planner(member, rules, run, job.options)
+    # Overflow spoils values, and so does a policy function that names a forbidden action.
+    results["status"] = status_unless_unsound(run.values.is_finite(allowed), results["status"])
     return results | {f"state/{i}": leaf for i, leaf in enumerate(jax.tree.leaves(run))}
 
 
