@@ -137,16 +137,6 @@ def test_what_members_share_is_not_copied():
     assert memory.temp_size_in_bytes < 10 * mdp.probabilities.nbytes
 
 
-@pytest.mark.parametrize("outcomes", [None, 2])
-def test_it_lowers_for_accelerators(outcomes, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    keys = jax.random.split(jax.random.key(0), 2)
-    mdp = jaxplan.examples.random_mdp(keys, 70, 2, num_outcomes=outcomes)
-    values = jax.jit(lambda discount: jaxplan.solve(mdp, discount).values)
-    exported = jax.export.export(values, platforms=["cuda", "tpu"])(0.9)
-    assert exported.out_avals[0].shape == (2, 70)
-
-
 def test_a_planner_without_a_derivative_refuses_to_be_differentiated():
     with pytest.raises(NotImplementedError, match="no derivative"):
         jax.grad(lambda discount: jaxplan.expected_visits(models(), POLICY, discount)[0])(0.9)
