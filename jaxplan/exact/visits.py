@@ -9,13 +9,15 @@ from jaxplan.exact.chunks import block_of, layout_of, under_policy
 from jaxplan.models.mdp import MDP
 from jaxplan.operators.batching import Arrays, map_members, run_job
 from jaxplan.operators.block import Block
-from jaxplan.operators.computed import Computed
-from jaxplan.operators.lanes import every, largest, total
-from jaxplan.operators.linear import push, solve_chain
+from jaxplan.operators.flows import net_outflow
+from jaxplan.operators.lanes import every, total
+from jaxplan.operators.linear import solve_chain
 from jaxplan.operators.problem import Problem, blank_invalid
-from jaxplan.operators.reach import can_reach, fixed_point
+from jaxplan.operators.recurrence import reached_from, recurrent_states
 
 _MOST_SOLVES = 40
+# The names by which the derivative rule imports them.
+_net_outflow, _recurrent_states = net_outflow, recurrent_states
 
 
 def expected_visits(
@@ -56,11 +58,11 @@ def _visits(arrays: Arrays, may_be_one: bool) -> Arrays:
     if not may_be_one:
         return blank_invalid(arrays, {"visits": _count(chain, start)})
 
-    recurrent = _recurrent_states(chain)
+    recurrent = recurrent_states(chain)
     ending = chain.replace(
         factor=jnp.where(recurrent, 0, chain.factor), leak=jnp.where(recurrent, 1, chain.leak)
     )
-    for_ever = recurrent & _reached_from(chain, start > 0, recurrent.any())
+    for_ever = recurrent & reached_from(chain, start > 0, recurrent.any())
     return blank_invalid(arrays, {"visits": jnp.where(for_ever, jnp.inf, _count(ending, start))})
 
 
@@ -77,7 +79,7 @@ def _count(chain: Block, start: Array) -> Array:
     def improve(state: tuple) -> tuple:
         visits, residual, solves, _ = state
         change = solve_chain(chain, residual, tolerance(visits) / 2, guarded=True, transposed=True)
-        visits, residual = visits + change, residual - _net_outflow(chain, change)
+        visits, residual = visits + change, residual - net_outflow(chain, change)
         return visits, residual, solves + 1, every(abs(residual) <= tolerance(visits))
 
     first = (jnp.zeros_like(start), start, 0, jnp.zeros(start.shape[1], bool))
@@ -85,68 +87,3 @@ def _count(chain: Block, start: Array) -> Array:
         lambda state: ~state[3].all() & (state[2] < _MOST_SOLVES), improve, first
     )
     return jnp.where(met, jnp.maximum(visits, 0), jnp.nan)
-
-
-def _net_outflow(chain: Block, visits: Array) -> Array:
-    """What leaves each state less what enters it, without making or losing flow by rounding.
-
-    Flow that rounding made would be multiplied by the length of an episode. So each flow is split
-    into a whole number of quanta, which add up exactly, and a remainder that is too small to hurt.
-    """
-    flows = chain.table.scaled(chain.factor[0] * visits)
-    exponent = jnp.frexp(largest(abs(visits)))[1] - jnp.finfo(visits.dtype).nmant + 8
-    quantum = jnp.ldexp(
-        jnp.ones((), visits.dtype), jnp.maximum(exponent, jnp.finfo(visits.dtype).minexp)
-    )
-    ones = jnp.ones_like(visits)
-
-    def split(flow: Array) -> tuple[Array, Array]:
-        exact = jax.lax.reduce_precision(flow, *_bits(visits))
-        whole = jnp.round(exact / quantum) * quantum
-        return whole, exact - whole
-
-    def net(part: int) -> Array:
-        table = flows.rewritten(lambda flow, *_: split(flow)[part], None)
-        return table.expect(ones)[0] - push(table)(ones)
-
-    def book(nets: tuple, flow: Array, states: Array, successors: Array) -> tuple:
-        parts = zip(nets, split(flow[..., None]), strict=True)
-        return tuple(net.at[states].add(part).at[successors].add(-part) for net, part in parts)
-
-    # A function need not round alike twice, so both ends of its flows are booked in one pass.
-    once = isinstance(flows, Computed) and flows.accumulate(book, (0 * ones, 0 * ones))
-    whole, remainder = once or (net(0), net(1))
-    return whole + remainder + chain.leak[0] * visits
-
-
-def _bits(array: Array) -> tuple[int, int]:
-    return jnp.finfo(array.dtype).nexp, jnp.finfo(array.dtype).nmant
-
-
-def _reached_from(chain: Block, sources: Array, needed: Array) -> Array:
-    move, dtype = push(chain), chain.rewards.dtype
-    return fixed_point(lambda at: at | (move(at.astype(dtype)) > 0), sources, needed)
-
-
-def _recurrent_states(chain: Block) -> Array:
-    """The states that are sure to be visited again and again once they are reached.
-
-    Label each state with the highest state that it can reach. A state heads a recurrent class if it
-    is its own label, and the label of every state that it can reach.
-    """
-    size = chain.shape[1]
-    trapped = ~can_reach(chain, chain.leak[0] > 0)
-    states = jnp.broadcast_to(jnp.arange(size, dtype=jnp.int32)[:, None], trapped.shape)
-
-    def highest_reachable(labels: Array) -> Array:
-        def spread(labels: Array) -> Array:
-            ahead = chain.table.fold(
-                lambda p, there, _: jnp.where(p > 0, there, 0), labels, combine=jnp.maximum
-            )
-            return jnp.maximum(labels, ahead[0])
-
-        return fixed_point(spread, labels, trapped.any())
-
-    labels = highest_reachable(states)
-    heads = trapped & (labels == states) & (size - highest_reachable(size - labels) == states)
-    return _reached_from(chain, heads, heads.any())

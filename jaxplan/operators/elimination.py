@@ -8,6 +8,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxplan.operators.lanes import LONGEST_UNROLLED, total
@@ -17,38 +18,63 @@ _LONGEST_UNROLLED_ELIMINATION = 4
 
 def solve_directly(moves: Array, leak: Array, rhs: Array, transposed: bool = False) -> Array:
     """`x` `[S, L]`, given `moves` `[S, S, L]` and `leak` and `rhs` `[S, L]`."""
-    size, lanes = rhs.shape
-    moves, leak = jnp.broadcast_to(moves, (size, size, lanes)), jnp.broadcast_to(leak, rhs.shape)
-
-    def eliminate() -> Array:
-        if not transposed:
-            return _eliminate(moves, leak, rhs)
-        return jax.vjp(functools.partial(_eliminate, moves, leak), rhs)[1](rhs)[0]
-
-    if size <= LONGEST_UNROLLED:
-        return eliminate()
+    moves, leak = _in_every_lane(moves, leak, rhs)
+    by_sums = functools.partial(eliminate, moves, leak, rhs, transposed)
+    if len(rhs) <= LONGEST_UNROLLED:
+        return by_sums()
     factored = functools.partial(_factor_and_solve, transposed=transposed)
     solution, sound = jax.vmap(factored, -1, -1)(moves, leak, rhs)
-    return jax.lax.cond(sound.all(), lambda: solution, eliminate)
+    return jax.lax.cond(sound.all(), lambda: solution, by_sums)
 
 
-def _eliminate(moves: Array, leak: Array, rhs: Array) -> Array:
-    """Gauss-Jordan elimination without a subtraction, after Grassmann, Taksar and Heyman (1985).
-
-    It is accurate however slowly the chain leaks.
-    """
+def eliminate(moves: Array, leak: Array, rhs: Array, transposed: bool = False) -> Array:
+    """Like `solve_directly`, but accurate in every state however slowly the chain leaks."""
     size = len(rhs)
-    columns = jnp.arange(size + 2)[:, None]
+    moves, leak = _in_every_lane(moves, leak, rhs)
+    if not transposed:
+        return _gauss_jordan(moves, leak, rhs[:, None])[0][:, 0]
+    states = jnp.arange(size)[:, None]
 
-    def remove(state: Array, system: Array) -> Array:
-        row = jnp.where(columns == state, 0, system[state])
-        row = row * (1 / total(row[:-1]))
-        others = jnp.where(columns == state, 0, system) + system[:, state, None] * row
-        return jnp.where(columns[:size, None] == state, row, others)
+    def put_back(visits: Array, step: tuple) -> tuple[Array, None]:
+        state, calls, stay = step
+        arrivals = total(jnp.where(states == state, 1, calls) * visits)
+        return jnp.where(states == state, arrivals * stay, visits), None
 
-    system = jnp.concatenate([moves, leak[:, None], rhs[:, None]], axis=1)
+    steps = _gauss_jordan(moves, leak, rhs[:, None][:, :0])[1]
+    return jax.lax.scan(put_back, rhs, steps, reverse=True)[0]
+
+
+def invert(moves: Array, leak: Array) -> Array:
+    """`[S, S, L]`, the expected visits from each state to each, as accurate as `eliminate`."""
+    identity = jnp.eye(len(moves), dtype=moves.dtype)[..., None]
+    return _gauss_jordan(moves, leak, jnp.broadcast_to(identity, moves.shape))[0]
+
+
+def _in_every_lane(moves: Array, leak: Array, rhs: Array) -> tuple[Array, Array]:
+    return jnp.broadcast_to(moves, (len(rhs), *rhs.shape)), jnp.broadcast_to(leak, rhs.shape)
+
+
+def _gauss_jordan(moves: Array, leak: Array, sides: Array) -> tuple[Array, tuple]:
+    """Elimination without a subtraction, after Grassmann, Taksar and Heyman (1985).
+
+    Returns:
+        The solutions for `sides` `[S, R, L]`, and the steps: the state that was removed, each
+        state's chance of moving to it at that point, and the length of a stay in it.
+    """
+    size = len(moves)
+    columns = jnp.arange(size + 1 + sides.shape[1])[:, None]
+
+    def remove(system: Array, state: Array) -> tuple[Array, tuple]:
+        row, calls = jnp.where(columns == state, 0, system[state]), system[:, state]
+        stay = 1 / total(row[: size + 1])
+        row = row * stay
+        others = jnp.where(columns == state, 0, system) + calls[:, None] * row
+        return jnp.where(columns[:size, None] == state, row, others), (state, calls, stay)
+
+    system = jnp.concatenate([moves, leak[:, None], sides], axis=1)
     unroll = size <= _LONGEST_UNROLLED_ELIMINATION
-    return jax.lax.fori_loop(0, size, remove, system, unroll=unroll)[:, -1]
+    system, steps = jax.lax.scan(remove, system, np.arange(size, dtype=np.int32), unroll=unroll)
+    return system[:, size + 1 :], steps
 
 
 def _factor_and_solve(

@@ -14,8 +14,8 @@ from jax import Array
 
 from jaxplan.operators.bits import random_words
 from jaxplan.operators.block import Block
-from jaxplan.operators.lanes import largest, some
-from jaxplan.operators.reach import can_stay, fixed_point
+from jaxplan.operators.reach import can_stay
+from jaxplan.operators.recurrence import highest_reachable, reached_from, state_numbers
 
 
 class Components(NamedTuple):
@@ -52,11 +52,6 @@ class Components(NamedTuple):
         return self.at_head(jnp.zeros_like(values).at[self.heads, lanes].add(values))
 
 
-def state_numbers(block: Block) -> Array:
-    """`[S, L]`, each state's index."""
-    return jax.lax.broadcasted_iota(jnp.int32, block.shape[1:], 0)
-
-
 def end_components(block: Block) -> Components:
     """The components that the allowed pairs form. The block's discount must be 1.
 
@@ -76,7 +71,8 @@ def end_components(block: Block) -> Components:
         pairs = can_stay(block, state[0])
         labels = highest_reachable(block.replace(allowed=pairs), ranks)
         pairs_left = pairs & ~_crosses(block, labels)
-        reached = _reached_from(block, pairs_left, labels == ranks)
+        any_pair = block.mix(pairs_left.astype(block.rewards.dtype))
+        reached = reached_from(any_pair, labels == ranks, pairs_left.any())
         pairs_left &= ~_crosses(block, reached)
         return pairs_left, labels, (pairs_left != pairs).any()
 
@@ -84,34 +80,6 @@ def end_components(block: Block) -> Components:
     return Components(order[labels], pairs | (lasting & ~moving))
 
 
-def highest_reachable(block: Block, values: Array) -> Array:
-    """The highest of `values` that allowed actions can lead to from each state, or its own."""
-    # `fold` takes the largest only of terms that are not negative.
-    floating = jnp.issubdtype(values.dtype, jnp.floating)
-    ordered = jnp.sort(values, 0)
-    search = jax.vmap(jnp.searchsorted, 1, 1)
-    ranks = search(ordered, values).astype(jnp.int32) if floating else values
-
-    def spread(ranks: Array) -> Array:
-        ahead = block.table.fold(
-            lambda p, there, _: jnp.where(p > 0, there, 0), ranks, combine=jnp.maximum
-        )
-        return jnp.maximum(ranks, largest(jnp.where(block.allowed & (block.factor > 0), ahead, 0)))
-
-    ranks = fixed_point(spread, ranks)
-    return jnp.take_along_axis(ordered, ranks, 0) if floating else ranks
-
-
 def _crosses(block: Block, labels: Array) -> Array:
     """Whether each pair can lead to a state with another label."""
     return block.table.fold(lambda p, there, here: p * (there != here), labels, labels) > 0
-
-
-def _reached_from(block: Block, pairs: Array, sources: Array) -> Array:
-    dtype = block.rewards.dtype
-
-    def spread(reached: Array) -> Array:
-        push = jax.vjp(block.expect, reached.astype(dtype))[1]
-        return reached | (push((pairs & reached).astype(dtype))[0] > 0)
-
-    return fixed_point(spread, sources, some(pairs).any())

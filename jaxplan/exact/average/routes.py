@@ -18,13 +18,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxplan.exact.average.common_gain import HEADROOM
-from jaxplan.exact.average.components import highest_reachable
 from jaxplan.exact.average.loops import Loops
 from jaxplan.exact.refine import refine
 from jaxplan.operators.block import Block, add_exactly, finite_part
 from jaxplan.operators.lanes import chosen, every, some, where_lanes
 from jaxplan.operators.problem import NO_LIMIT
 from jaxplan.operators.reach import can_reach, can_stay, head_for
+from jaxplan.operators.recurrence import highest_reachable
 
 _GAINS, _VALUES, _ENVELOPE, _SCALE = range(4)
 

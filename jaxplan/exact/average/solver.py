@@ -10,11 +10,9 @@ The optimal gains g and relative values h solve
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -22,15 +20,13 @@ from jaxplan.exact.average.common_gain import HEADROOM, common_gain
 from jaxplan.exact.average.loops import best_loops
 from jaxplan.exact.average.routes import best_routes
 from jaxplan.exact.chunks import block_of, layout_of
+from jaxplan.exact.second_stage import FIRST_POLICY, finish
 from jaxplan.models.mdp import MDP
-from jaxplan.models.numerics import is_traced
 from jaxplan.models.status import Checked, Status
-from jaxplan.operators.batching import Arrays, map_members, ranked, run_job
+from jaxplan.operators.batching import Arrays, map_members, run_job
 from jaxplan.operators.block import add_exactly
 from jaxplan.operators.lanes import every, largest, smallest, some
 from jaxplan.operators.problem import Problem, blank_invalid
-
-_FIRST_POLICY = ranked("first_policy", 1)
 
 
 @jax.tree_util.register_dataclass
@@ -85,16 +81,7 @@ def solve_average_reward(
 
 def _job(arrays: Arrays, _: None) -> Arrays:
     first = map_members(_first_stage, arrays, None, layout_of(arrays))
-    wanted = first["status"] == int(Status.PRECISION_LIMIT)
-    if not is_traced(wanted) and not wanted.any():
-        return first
-    arrays = arrays | {_FIRST_POLICY: first["policy"], "iterations": first["iterations"]}
-    second = map_members(_second_stage, arrays, None, layout_of(arrays), wanted)
-    xp: Any = np if isinstance(wanted, np.ndarray | np.bool_) else jnp
-    return {
-        name: xp.where(wanted[(...,) + (None,) * (array.ndim - wanted.ndim)], second[name], array)
-        for name, array in first.items()
-    }
+    return finish(_second_stage, arrays, None, first, ("iterations",))
 
 
 def _first_stage(arrays: Arrays, _: None) -> Arrays:
@@ -116,7 +103,7 @@ def _first_stage(arrays: Arrays, _: None) -> Arrays:
 def _second_stage(arrays: Arrays, _: None) -> Arrays:
     block = block_of(arrays).with_counted_roundings()
     rtol, atol = arrays["rtol"], arrays["atol"]
-    guess = jnp.broadcast_to(arrays[_FIRST_POLICY], block.shape[1:])
+    guess = jnp.broadcast_to(arrays[FIRST_POLICY], block.shape[1:])
     loops = best_loops(block, guess, rtol, atol)
     gains, values, policy, error, scale, iterations = best_routes(block, loops, guess, rtol, atol)
 

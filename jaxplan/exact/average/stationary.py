@@ -10,16 +10,18 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxplan.exact.average.components import Components, end_components, state_numbers
+from jaxplan.exact.average.components import Components, end_components
 from jaxplan.exact.chunks import block_of, layout_of, under_policy
 from jaxplan.exact.refine import refine
-from jaxplan.exact.visits import _net_outflow
 from jaxplan.models.mdp import MDP
 from jaxplan.operators.batching import Arrays, map_members, run_job
 from jaxplan.operators.block import Block
+from jaxplan.operators.elimination import eliminate
+from jaxplan.operators.flows import net_outflow
 from jaxplan.operators.lanes import LONGEST_UNROLLED, largest, total
 from jaxplan.operators.linear import is_direct, push, solve_chain
 from jaxplan.operators.problem import Problem, blank_invalid
+from jaxplan.operators.recurrence import state_numbers
 
 _MOST_SOLVES = 40
 _SETTLING_STEPS = 64
@@ -121,7 +123,7 @@ def _iterate(chain: Block, start: Array) -> tuple[Array, Array]:
         tolerance = jnp.where(active, jnp.maximum(enough / 2, 1e-4 * size) / len(start), jnp.inf)
         change = solve_chain(chain, residual, tolerance * ones, guarded=True, transposed=True)
         change = jnp.where(active, change, 0)
-        residual -= _net_outflow(chain, change)
+        residual -= net_outflow(chain, change)
         return visits + change, residual, solves + 1, active & (total(abs(residual)) > enough)
 
     visits, residual, *_ = jax.lax.while_loop(
@@ -133,30 +135,5 @@ def _iterate(chain: Block, start: Array) -> tuple[Array, Array]:
 
 
 def _eliminate(chain: Block, start: Array) -> Array:
-    """The visits by state reduction (Grassmann, Taksar and Heyman), which never subtracts.
-
-    Each state in turn is cut out of the chain. What is kept of it is how many visits it gets for
-    one to each later state, and the start counts as the last of those.
-    """
-    size, lanes = start.shape
-    moves = jnp.broadcast_to(chain.table.scaled(chain.factor[0]).square(), (size, size, lanes))
-    leak = jnp.broadcast_to(chain.leak[0], start.shape)
-    places = jnp.arange(size + 1)[:, None]
-
-    def cut_out(state: Array, system: Array) -> Array:
-        onward = jnp.where(places > state, system[state], 0)
-        calls = jnp.where(places > state, system[:, state], 0) / total(onward)
-        return jnp.where(places == state, calls[:, None], system + calls[:, None] * onward)
-
-    def put_back(done: Array, visits: Array) -> Array:
-        state = size - 1 - done
-        return jnp.where(places == state, total(visits * system[:, state]), visits)
-
-    system = jnp.concatenate([jnp.concatenate([moves, start[None]]), _column(leak)], 1)
-    system = jax.lax.fori_loop(0, size, cut_out, system)
-    first = jnp.broadcast_to(places == size, (size + 1, lanes)).astype(start.dtype)
-    return jax.lax.fori_loop(0, size, put_back, first)[:size]
-
-
-def _column(leak: Array) -> Array:
-    return jnp.pad(leak, ((0, 1), (0, 0)))[:, None]
+    moves = chain.table.scaled(chain.factor[0]).square()
+    return eliminate(moves, chain.leak[0], start, transposed=True)
