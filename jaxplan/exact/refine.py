@@ -4,7 +4,6 @@ Values are held as two floats and every step solves for the change that the resi
 the result is not limited by the rounding of the values or by the accuracy of one linear solve.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -89,7 +88,7 @@ def refine(
         block: the models.
         values: where to start.
         policy: where to start. It must surely end.
-        tolerance: `[S, L]`, the residual that is acceptable.
+        tolerance: `[S, L]` or `[A, S, L]`, the residual that is acceptable.
         share: `[L]`, the relative error in the values that is also acceptable.
         bias: 1 for values that are surely too high, -1 for surely too low, 0 for the nearest.
         limit: `[L]`, the most linear solves.
@@ -117,11 +116,11 @@ def refine(
         advantages, error = measure(old.values)
         height = abs(old.values[0])
         stake = _SHARE_OF_VALUE * share * block.leak + resolution
-        judge = functools.partial(_judge, tolerance, height, bias)
+        terms = (tolerance, height, bias, advantages, error, stake)
 
         def under(policy: Array) -> _Judged:
             # Picking first spares several arrays as large as the pairs.
-            return judge(*(pick(array, policy) for array in (advantages, error, stake)))
+            return _judge(*(pick(term, policy) if jnp.ndim(term) == 3 else term for term in terms))
 
         current = under(old.policy)
         own, own_slack = current.residual, current.slack
@@ -130,7 +129,7 @@ def refine(
 
         # Where nothing leaks, what is left in the values can pass for an advantage.
         doubt = jnp.where(no_leak & (bias == 0), 256 * unit**2 * height, 0)
-        sure = judge(advantages, error, stake).least - doubt
+        sure = _judge(*terms).least - doubt
         best = greedy(sure)
         gain = pick(sure, best) - jnp.where(level, 0, own)
         # Switching on rough values is faster, but it can close loops and need not come to an end.
