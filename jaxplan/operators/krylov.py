@@ -18,6 +18,7 @@ from jaxplan.operators.lanes import in_one_pass, largest, total, where_lanes
 Step = Callable[[Array], Array]
 
 _PATIENCE = 4
+_ROUNDS_BEFORE_SHORTCUT = 3
 
 
 def sweep(step: Step, rhs: Array, count: ArrayLike) -> Array:
@@ -30,7 +31,12 @@ def sweep(step: Step, rhs: Array, count: ArrayLike) -> Array:
 
 
 def solve_iteratively(
-    step: Step, rhs: Array, tolerance: Array, sweeps: ArrayLike, rounds: ArrayLike
+    step: Step,
+    rhs: Array,
+    tolerance: Array,
+    sweeps: ArrayLike,
+    rounds: ArrayLike,
+    shortcut: Callable[[], tuple[Array, Array]] | None = None,
 ) -> tuple[Array, Array]:
     """Sweeps, then works until each state's residual is within `tolerance` or rounding.
 
@@ -40,6 +46,7 @@ def solve_iteratively(
         tolerance: positive.
         sweeps: how many plain sweeps to start with.
         rounds: the most runs of BiCGStab. Each takes twice the sweeps per step of the one before.
+        shortcut: tried once if the first rounds fail. It gives a solution and whether to take it.
 
     Returns:
         The solution, and whether every lane is known to have met the tolerance.
@@ -57,7 +64,12 @@ def solve_iteratively(
             change, residual, excess = _bicgstab(step, residual, weights, count, _PATIENCE + index)
             return x + change, residual, index + 1, ~(excess > 1).any()
 
-        return jax.lax.cond(index < rounds, accelerate, lambda: (x, residual, index + 1, False))
+        new = jax.lax.cond(index < rounds, accelerate, lambda: (x, residual, index + 1, False))
+        if shortcut is None:
+            return new
+        due = ~new[3] & (new[2] == _ROUNDS_BEFORE_SHORTCUT)
+        solution, taken = jax.lax.cond(due, shortcut, lambda: (x, False))
+        return jnp.where(taken, solution, new[0]), *new[1:3], new[3] | taken
 
     def unfinished(state: tuple) -> Array:
         return ~state[3] & (state[2] < jnp.maximum(rounds, 1))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxplan.operators.banded import may_be_banded, solve_banded
 from jaxplan.operators.block import Block
 from jaxplan.operators.computed import Computed
 from jaxplan.operators.elimination import solve_directly
@@ -59,7 +60,13 @@ def solve_chain(
     table, leaving = chain.table.scaled(chain.factor[0]), jnp.ones((), rhs.dtype)
     if guarded:
         table, leaving = _without_long_stays(table, chain.leak[0])
-    guarded &= len(rhs) * rhs.size <= _MOST_FALLBACK_ENTRIES
+
+    def shortcut() -> tuple[Array, Array]:
+        solution, thin = solve_thin_chain(chain, rhs, transposed)
+        return solution * leaving if transposed else solution, thin
+
+    large = len(rhs) * rhs.size > _MOST_FALLBACK_ENTRIES
+    banded, guarded = guarded and large and may_be_banded(rhs), guarded and not large
     scale = 1 if transposed else leaving
     step = push(table) if transposed else lambda vector: table.expect(vector)[0]
     solution, met = solve_iteratively(
@@ -69,6 +76,7 @@ def solve_chain(
         # Values have further to travel in a larger model.
         min(max(16, math.isqrt(len(rhs)) // 5), 64),
         jnp.minimum(rounds, _ROUNDS_BEFORE_FALLBACK) if guarded else rounds,
+        shortcut if banded else None,
     )
     left = largest(abs(rhs / scale + step(solution) - solution))
     progressed = met | (jnp.asarray(rounds) == 0) | (left <= 0.1 * largest(abs(rhs / scale))).all()
@@ -76,6 +84,13 @@ def solve_chain(
     if not guarded:
         return solution
     return jax.lax.cond(progressed, lambda: solution, eliminate)
+
+
+def solve_thin_chain(chain: Block, rhs: Array, transposed: bool) -> tuple[Array, Array]:
+    """The solution by `solve_banded`, and whether the chain is thin enough for that."""
+    table = chain.table.scaled(chain.factor[0])
+    solution, thin = solve_banded(table, push(table), chain.leak[0], rhs, transposed)
+    return solution, thin & jnp.isfinite(solution).all()
 
 
 def push(table: Table | Block) -> Callable[[Array], Array]:

@@ -14,12 +14,13 @@ from jaxplan.exact.average.components import Components, end_components
 from jaxplan.exact.chunks import block_of, layout_of, under_policy
 from jaxplan.exact.refine import refine
 from jaxplan.models.mdp import MDP
+from jaxplan.operators.banded import may_be_banded
 from jaxplan.operators.batching import Arrays, map_members, run_job
 from jaxplan.operators.block import Block
 from jaxplan.operators.elimination import eliminate
 from jaxplan.operators.flows import net_outflow
 from jaxplan.operators.lanes import LONGEST_UNROLLED, largest, total
-from jaxplan.operators.linear import is_direct, push, solve_chain
+from jaxplan.operators.linear import is_direct, push, solve_chain, solve_thin_chain
 from jaxplan.operators.problem import Problem, blank_invalid
 from jaxplan.operators.recurrence import state_numbers
 
@@ -72,6 +73,8 @@ def _shares(arrays: Arrays, _: None) -> Arrays:
     sources = jnp.stack([start, push(chain)(homes.astype(dtype))])
     arrivals, round_trip = jax.lax.map(lambda job: _visits_until(chain, *job), (ends, sources))
 
+    # The sum of counts that are each finite can overflow.
+    round_trip /= classes.largest(round_trip)
     shares = classes.total(arrivals) * (round_trip / classes.total(round_trip))
     shares = jnp.where(recurrent, shares, jnp.where(arrays.get("terminal", False), arrivals, 0))
     return blank_invalid(arrays, {"shares": jnp.where(total(shares) < 2, shares, jnp.nan)})
@@ -90,14 +93,20 @@ def _visits_until(chain: Block, ends: Array, start: Array) -> Array:
     chain = chain.replace(
         factor=jnp.where(ends, 0, chain.factor), leak=jnp.where(ends, 1, chain.leak)
     )
+
+    def by_elimination() -> Array:
+        if is_direct(chain) or len(start) <= _LARGEST_SPARSE_ELIMINATION:
+            moves = chain.table.scaled(chain.factor[0]).square()
+            return eliminate(moves, chain.leak[0], start, transposed=True)
+        if not may_be_banded(start):
+            return jnp.nan * start
+        visits, thin = solve_thin_chain(chain, start, transposed=True)
+        return jnp.where(thin, visits, jnp.nan)
+
     if len(start) <= LONGEST_UNROLLED:
-        return _eliminate(chain, start)
+        return by_elimination()
     visits, met = _iterate(chain, start)
-    if not is_direct(chain) and len(start) > _LARGEST_SPARSE_ELIMINATION:
-        return jnp.where(met, visits, jnp.nan)
-    return jax.lax.cond(
-        met.all(), lambda: visits, lambda: jnp.where(met, visits, _eliminate(chain, start))
-    )
+    return jax.lax.cond(met.all(), lambda: visits, lambda: jnp.where(met, visits, by_elimination()))
 
 
 def _iterate(chain: Block, start: Array) -> tuple[Array, Array]:
@@ -132,8 +141,3 @@ def _iterate(chain: Block, start: Array) -> tuple[Array, Array]:
         (0 * start, start, 0, hopeful),
     )
     return jnp.maximum(visits, 0), hopeful & (total(abs(residual)) <= enough)
-
-
-def _eliminate(chain: Block, start: Array) -> Array:
-    moves = chain.table.scaled(chain.factor[0]).square()
-    return eliminate(moves, chain.leak[0], start, transposed=True)
