@@ -1,5 +1,7 @@
 """Long-run averages of function models, wide rows and long thin chains."""
 
+import os
+
 import average_oracle as oracle
 import jax
 import numpy as np
@@ -16,42 +18,53 @@ from jaxplan.operators.tables import Lists
 
 # Past the size at which a stalled iteration falls back on a dense matrix.
 LONG = 2100
+SLOW_TO_COMPILE = pytest.mark.skipif(not os.getenv("EXHAUSTIVE"), reason="set EXHAUSTIVE=1")
 
 
-def assert_like(mdp, table, status):
-    """`mdp` against a linear program and matrix powers of `table`, which is the same model."""
+def function_model(classes):
+    """A lazy model and its table. With `classes`, three tens of states each keep to themselves."""
+    successors, weights, paid, done = functions.plain_tables()
+    tens = np.arange(functions.S)[:, None, None] // 10
+    successors = np.where(classes & (tens < 3), 10 * tens + successors % 10, successors)
+    tables = successors, weights, paid, done & classes & (tens >= 3)
+    return functions.lazy(*tables), functions.listed(*tables)
+
+
+def wide_model(classes):
+    """A model with wide rows and its table. With `classes`, two sets keep to themselves."""
+    rows = wide_rows.table()
+    for state, actions in enumerate(rows):
+        for outcome in (outcome for row in actions for outcome in row):
+            outcome[3] &= classes and 30 <= state < 50
+            if classes and not 30 <= state < 50:
+                outcome[1] = outcome[1] % 30 if state < 30 else 50 + outcome[1] % 20
+    mdp = wide_rows.read(rows)
+    assert "extra_pairs" in mdp.arrays
+    return mdp, wide_rows.padded(rows)
+
+
+@pytest.mark.parametrize("build", [function_model, wide_model])
+@pytest.mark.parametrize("classes", [False, pytest.param(True, marks=SLOW_TO_COMPILE)])
+def test_gains_against_a_linear_program(build, classes):
+    mdp, table = build(classes)
     model, solution = oracle.tabulate(table), jax.device_get(solve_average_reward(mdp))
     moves, rewards, _, allowed = (array[0] for array in model)
-    assert solution.status == status
-    np.testing.assert_allclose(solution.gains, oracle.linear_program(moves, rewards, allowed), 0, 2e-4)
+    assert solution.status == (Status.GAIN_VARIES if classes else Status.CONVERGED)
+    best = oracle.linear_program(moves, rewards, allowed)
+    np.testing.assert_allclose(solution.gains, best, 0, 2e-4)
     earned = oracle.earned(model, solution.policy[None])[0][0]
     assert abs(solution.gains - earned).max() <= solution.error_bound < 2e-4
 
+
+@pytest.mark.parametrize("build", [function_model, pytest.param(wide_model, marks=SLOW_TO_COMPILE)])
+def test_distributions_against_matrix_powers(build):
+    mdp, table = build(True)
+    moves, _, _, allowed = (array[0] for array in oracle.tabulate(table))
     weights = allowed / allowed.sum(-1, keepdims=True)
     start = np.full(mdp.num_states, 1 / mdp.num_states)
     expected = start @ oracle.limit(np.einsum("sa,sat->st", weights, moves))[:-1, :-1]
     shares = stationary_distribution(mdp, weights[:-1], start=start)
     np.testing.assert_allclose(shares, expected.astype(float), 1e-4, 1e-7)
-
-
-def test_a_function_model_with_several_classes():
-    successors, weights, paid, done = functions.plain_tables()
-    # Each of the first three tens of states leads only to itself. The others may end.
-    tens = np.arange(functions.S)[:, None, None] // 10
-    tables = np.where(tens < 3, 10 * tens + successors % 10, successors), weights, paid
-    tables += (done & (tens >= 3),)
-    assert_like(functions.lazy(*tables), functions.listed(*tables), Status.GAIN_VARIES)
-
-
-def test_wide_rows_with_several_classes():
-    rows = wide_rows.table()
-    # States up to 29 and from 50 keep to themselves. Both sets, and the rest, have a wide row.
-    for state in (*range(30), *range(50, wide_rows.S)):
-        for outcome in (outcome for row in rows[state] for outcome in row):
-            outcome[1], outcome[3] = outcome[1] % 30 if state < 30 else 50 + outcome[1] % 20, False
-    mdp = wide_rows.read(rows)
-    assert "extra_pairs" in mdp.arrays
-    assert_like(mdp, wide_rows.padded(rows), Status.GAIN_VARIES)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -84,7 +97,21 @@ def test_the_distribution_of_a_long_walk_between_two_wells():
     states = np.arange(LONG)
     up = np.select([states < 40, states >= LONG - 41], [0.375, 0.625], 0.5)
     successors = np.clip(states[:, None] + [1, -1], 0, LONG - 1)
-    walk = MDP.from_sparse(successors[:, None], np.stack([up, 1 - up], -1)[:, None], 0 * up[:, None])
+    walk = MDP.from_sparse(
+        successors[:, None], np.stack([up, 1 - up], -1)[:, None], 0 * up[:, None]
+    )
     expected = np.cumprod([1, *(up[:-1] / (1 - up[1:]))])
     shares = stationary_distribution(walk, 0 * states)
     np.testing.assert_allclose(shares, expected / expected.sum(), 1e-3)
+
+
+@SLOW_TO_COMPILE
+def test_a_long_gamblers_ruin(x64):
+    states = np.arange(LONG)
+    successors = states[:, None] + [1, -1]
+    successors[[0, -1]] = states[[0, -1], None]
+    paid = 1.0 * (states == LONG - 1)[:, None]
+    ruin = MDP.from_sparse(successors[:, None], np.full((LONG, 1, 2), 0.5), paid)
+    solution = solve_average_reward(ruin)
+    assert solution.status == Status.GAIN_VARIES
+    assert abs(solution.gains - states / (LONG - 1)).max() <= solution.error_bound < 1e-10

@@ -116,7 +116,7 @@ def refine(
         advantages, error = measure(old.values)
         height = abs(old.values[0])
         stake = _SHARE_OF_VALUE * share * block.leak + resolution
-        terms = (tolerance, height, bias, advantages, error, stake)
+        terms: tuple = (tolerance, height, bias, advantages, error, stake)
 
         def under(policy: Array) -> _Judged:
             # Picking first spares several arrays as large as the pairs.

@@ -107,7 +107,7 @@ def _factor(band: Array, leak: Array) -> Callable[[Array], Array]:
     def times(matrix: Array, other: Array) -> Array:
         return jnp.einsum("ijl,j...l->i...l", matrix, other, precision=jax.lax.Precision.HIGHEST)
 
-    def cut_out(earlier: tuple, rows: tuple) -> tuple:
+    def cut_out(earlier: tuple, rows: tuple) -> tuple[tuple, tuple[Array, Array]]:
         # Whatever moves back to the earlier groups either returns from them or leaks there.
         (returns, lost), (back, within, on, leak) = earlier, rows
         leak = leak + times(back, lost)

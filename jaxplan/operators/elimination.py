@@ -8,7 +8,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxplan.operators.lanes import LONGEST_UNROLLED, total
@@ -73,7 +72,7 @@ def _gauss_jordan(moves: Array, leak: Array, sides: Array) -> tuple[Array, tuple
 
     system = jnp.concatenate([moves, leak[:, None], sides], axis=1)
     unroll = size <= _LONGEST_UNROLLED_ELIMINATION
-    system, steps = jax.lax.scan(remove, system, np.arange(size, dtype=np.int32), unroll=unroll)
+    system, steps = jax.lax.scan(remove, system, jnp.arange(size), unroll=unroll)
     return system[:, size + 1 :], steps
 
 

@@ -25,6 +25,7 @@ from jaxplan.operators.problem import Problem, blank_invalid
 from jaxplan.operators.recurrence import state_numbers
 
 _MOST_SOLVES = 40
+_MOST_FAILURES = 2
 _SETTLING_STEPS = 64
 _LARGEST_SPARSE_ELIMINATION = 2048
 
@@ -127,17 +128,21 @@ def _iterate(chain: Block, start: Array) -> tuple[Array, Array]:
     enough = (1e-10 if start.dtype == jnp.float64 else 1e-6) / longest
 
     def improve(state: tuple) -> tuple:
-        visits, residual, solves, active = state
+        visits, residual, solves, failures, active = state
         size = total(abs(residual))
         tolerance = jnp.where(active, jnp.maximum(enough / 2, 1e-4 * size) / len(start), jnp.inf)
         change = solve_chain(chain, residual, tolerance * ones, guarded=True, transposed=True)
         change = jnp.where(active, change, 0)
         residual -= net_outflow(chain, change)
-        return visits + change, residual, solves + 1, active & (total(abs(residual)) > enough)
+        left = total(abs(residual))
+        # A solve that fails has used all its rounds, so it is the slowest kind.
+        failures += ~(left < size / 2)
+        active &= (left > enough) & (failures < _MOST_FAILURES)
+        return visits + change, residual, solves + 1, failures, active
 
     visits, residual, *_ = jax.lax.while_loop(
-        lambda state: state[3].any() & (state[2] < _MOST_SOLVES),
+        lambda state: state[4].any() & (state[2] < _MOST_SOLVES),
         improve,
-        (0 * start, start, 0, hopeful),
+        (0 * start, start, 0, jnp.zeros(hopeful.shape, jnp.int32), hopeful),
     )
     return jnp.maximum(visits, 0), hopeful & (total(abs(residual)) <= enough)
