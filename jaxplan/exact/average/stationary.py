@@ -10,18 +10,22 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxplan.exact.average.components import Components, end_components, state_numbers
+from jaxplan.exact.average.components import Components, end_components
 from jaxplan.exact.chunks import block_of, layout_of, under_policy
 from jaxplan.exact.refine import refine
-from jaxplan.exact.visits import _net_outflow
 from jaxplan.models.mdp import MDP
+from jaxplan.operators.banded import may_be_banded
 from jaxplan.operators.batching import Arrays, map_members, run_job
 from jaxplan.operators.block import Block
+from jaxplan.operators.elimination import eliminate
+from jaxplan.operators.flows import net_outflow
 from jaxplan.operators.lanes import LONGEST_UNROLLED, largest, total
-from jaxplan.operators.linear import is_direct, push, solve_chain
+from jaxplan.operators.linear import is_direct, push, solve_chain, solve_thin_chain
 from jaxplan.operators.problem import Problem, blank_invalid
+from jaxplan.operators.recurrence import state_numbers
 
 _MOST_SOLVES = 40
+_MOST_FAILURES = 2
 _SETTLING_STEPS = 64
 _LARGEST_SPARSE_ELIMINATION = 2048
 
@@ -70,6 +74,8 @@ def _shares(arrays: Arrays, _: None) -> Arrays:
     sources = jnp.stack([start, push(chain)(homes.astype(dtype))])
     arrivals, round_trip = jax.lax.map(lambda job: _visits_until(chain, *job), (ends, sources))
 
+    # The sum of counts that are each finite can overflow.
+    round_trip /= classes.largest(round_trip)
     shares = classes.total(arrivals) * (round_trip / classes.total(round_trip))
     shares = jnp.where(recurrent, shares, jnp.where(arrays.get("terminal", False), arrivals, 0))
     return blank_invalid(arrays, {"shares": jnp.where(total(shares) < 2, shares, jnp.nan)})
@@ -88,14 +94,20 @@ def _visits_until(chain: Block, ends: Array, start: Array) -> Array:
     chain = chain.replace(
         factor=jnp.where(ends, 0, chain.factor), leak=jnp.where(ends, 1, chain.leak)
     )
+
+    def by_elimination() -> Array:
+        if is_direct(chain) or len(start) <= _LARGEST_SPARSE_ELIMINATION:
+            moves = chain.table.scaled(chain.factor[0]).square()
+            return eliminate(moves, chain.leak[0], start, transposed=True)
+        if not may_be_banded(start):
+            return jnp.nan * start
+        visits, thin = solve_thin_chain(chain, start, transposed=True)
+        return jnp.where(thin, visits, jnp.nan)
+
     if len(start) <= LONGEST_UNROLLED:
-        return _eliminate(chain, start)
+        return by_elimination()
     visits, met = _iterate(chain, start)
-    if not is_direct(chain) and len(start) > _LARGEST_SPARSE_ELIMINATION:
-        return jnp.where(met, visits, jnp.nan)
-    return jax.lax.cond(
-        met.all(), lambda: visits, lambda: jnp.where(met, visits, _eliminate(chain, start))
-    )
+    return jax.lax.cond(met.all(), lambda: visits, lambda: jnp.where(met, visits, by_elimination()))
 
 
 def _iterate(chain: Block, start: Array) -> tuple[Array, Array]:
@@ -116,47 +128,21 @@ def _iterate(chain: Block, start: Array) -> tuple[Array, Array]:
     enough = (1e-10 if start.dtype == jnp.float64 else 1e-6) / longest
 
     def improve(state: tuple) -> tuple:
-        visits, residual, solves, active = state
+        visits, residual, solves, failures, active = state
         size = total(abs(residual))
         tolerance = jnp.where(active, jnp.maximum(enough / 2, 1e-4 * size) / len(start), jnp.inf)
         change = solve_chain(chain, residual, tolerance * ones, guarded=True, transposed=True)
         change = jnp.where(active, change, 0)
-        residual -= _net_outflow(chain, change)
-        return visits + change, residual, solves + 1, active & (total(abs(residual)) > enough)
+        residual -= net_outflow(chain, change)
+        left = total(abs(residual))
+        # A solve that fails has used all its rounds, so it is the slowest kind.
+        failures += ~(left < size / 2)
+        active &= (left > enough) & (failures < _MOST_FAILURES)
+        return visits + change, residual, solves + 1, failures, active
 
     visits, residual, *_ = jax.lax.while_loop(
-        lambda state: state[3].any() & (state[2] < _MOST_SOLVES),
+        lambda state: state[4].any() & (state[2] < _MOST_SOLVES),
         improve,
-        (0 * start, start, 0, hopeful),
+        (0 * start, start, 0, jnp.zeros(hopeful.shape, jnp.int32), hopeful),
     )
     return jnp.maximum(visits, 0), hopeful & (total(abs(residual)) <= enough)
-
-
-def _eliminate(chain: Block, start: Array) -> Array:
-    """The visits by state reduction (Grassmann, Taksar and Heyman), which never subtracts.
-
-    Each state in turn is cut out of the chain. What is kept of it is how many visits it gets for
-    one to each later state, and the start counts as the last of those.
-    """
-    size, lanes = start.shape
-    moves = jnp.broadcast_to(chain.table.scaled(chain.factor[0]).square(), (size, size, lanes))
-    leak = jnp.broadcast_to(chain.leak[0], start.shape)
-    places = jnp.arange(size + 1)[:, None]
-
-    def cut_out(state: Array, system: Array) -> Array:
-        onward = jnp.where(places > state, system[state], 0)
-        calls = jnp.where(places > state, system[:, state], 0) / total(onward)
-        return jnp.where(places == state, calls[:, None], system + calls[:, None] * onward)
-
-    def put_back(done: Array, visits: Array) -> Array:
-        state = size - 1 - done
-        return jnp.where(places == state, total(visits * system[:, state]), visits)
-
-    system = jnp.concatenate([jnp.concatenate([moves, start[None]]), _column(leak)], 1)
-    system = jax.lax.fori_loop(0, size, cut_out, system)
-    first = jnp.broadcast_to(places == size, (size + 1, lanes)).astype(start.dtype)
-    return jax.lax.fori_loop(0, size, put_back, first)[:size]
-
-
-def _column(leak: Array) -> Array:
-    return jnp.pad(leak, ((0, 1), (0, 0)))[:, None]
