@@ -130,14 +130,14 @@ def solve_huge(states: int, discount: float, rtol: float | None) -> None:
 
     start = time.perf_counter()
     model = jaxplan.MDP.from_function(outcomes, states, 10)
-    solution = jaxplan.solve(model, discount, rtol=rtol)
-    solution.check()
+    solution = jax.block_until_ready(jaxplan.solve(model, discount, rtol=rtol))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (sys.platform == "darwin" or 1024)
     print(f"{model}, {states * 200 * 12 / 1e9:.1f} GB as tables, discount {discount}")
     print(f"  {time.perf_counter() - start:.0f} s, {solution.iterations} iterations")
     print(
         f"  peak memory {peak / 1e9:.2f} GB; target {MEMORY_TARGET / 1e9:g} GB at 5,000,000 states"
     )
+    solution.check()
 
     # One backup in NumPy's float64, on a sample of the states.
     sample, values = (
@@ -166,7 +166,7 @@ def main() -> None:
         help="measure memory instead",
     )
     parser.add_argument("--discount", type=float, default=DISCOUNT, help="for --huge")
-    parser.add_argument("--rtol", type=float, help="for --huge; 3e-6 takes the larger second stage")
+    parser.add_argument("--rtol", type=float, help="for --huge; 1e-5 takes the larger second stage")
     options = parser.parse_args()
     print(f"jax {jax.__version__} on {jax.default_backend()}, {os.cpu_count()} cores")
     if options.huge:

@@ -109,15 +109,25 @@ def fold_chunks(
 
 
 def map_chunks(
-    function: Callable[[Array], Any], num_states: int, entries: int, axis: int = 0
+    function: Callable[[Array], Any],
+    num_states: int,
+    entries: int,
+    axis: int = 0,
+    after: Any = None,
 ) -> Any:
-    """`function(states)` for all the states, which lie along `axis` of each result."""
+    """`function(states)` for all the states, which lie along `axis` of each result.
+
+    The results are not allocated until the arrays in `after` are ready. XLA would otherwise fill
+    them with zeros as early as it can, and hold them through whatever comes between.
+    """
     length = _chunk_length(num_states, entries)
     # A derivative evaluates each chunk again, since keeping them all would tabulate the model.
     function = jax.checkpoint(function, prevent_cse=False)
 
     def blank(part: Any) -> Array:
-        return jnp.zeros((*part.shape[:axis], num_states, *part.shape[axis + 1 :]), part.dtype)
+        shape = (*part.shape[:axis], num_states, *part.shape[axis + 1 :])
+        filler = sum(leaf.ravel()[0] > 0 for leaf in jax.tree.leaves(after))
+        return jnp.full(shape, filler, part.dtype)
 
     def store(results: Any, states: Array, _: Array) -> Any:
         return jax.tree.map(

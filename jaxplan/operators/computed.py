@@ -84,7 +84,7 @@ class Computed:
                 return results
             return jax.tree.map(lambda part: across_actions(part)[None], results)
 
-        return map_chunks(chunk, self.shape[1], self._entries, axis=1)
+        return map_chunks(chunk, self.shape[1], self._entries, axis=1, after=values)
 
     def map_rows(self, function: Callable[[Row, Array], Any]) -> Any:
         """`function(rows, states)`, from `[A, K, states, 1]` to `[A, states, L]`, for all."""
