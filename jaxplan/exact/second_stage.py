@@ -23,13 +23,13 @@ def finish(
 ) -> Arrays:
     """`first`, with the results of `kernel` for its unsolved members.
 
-    The kernel is also given the `carried` results, and the policy as `FIRST_POLICY`. A direct call
+    The kernel is also given the `carried` results, "policy" as `FIRST_POLICY`. A direct call
     does not compile it unless some member needs it.
     """
     wanted = unsolved(first)
     if not is_traced(wanted) and not wanted.any():
         return first
-    arrays = arrays | {name: first[name] for name in carried} | {FIRST_POLICY: first["policy"]}
+    arrays = arrays | {FIRST_POLICY if name == "policy" else name: first[name] for name in carried}
     second = map_members(kernel, arrays, options, layout_of(arrays), wanted)
     xp: Any = np if isinstance(wanted, np.ndarray | np.bool_) else jnp
     return {

@@ -18,6 +18,7 @@ from jax.typing import ArrayLike
 from jaxplan.exact import soft_limits
 from jaxplan.exact.chunks import block_of, layout_of, start_values
 from jaxplan.exact.derivatives import frozen, with_derivatives
+from jaxplan.exact.second_stage import finish
 from jaxplan.exact.soft_bounds import Bounds, Goal, first_bounds
 from jaxplan.exact.soft_iteration import Iterate, iterate
 from jaxplan.models.checks import as_floats
@@ -96,16 +97,7 @@ def soft_solve(
 
 def _job(arrays: Arrays, may_be_one: bool) -> Arrays:
     first = map_members(_first_stage, arrays, None, layout_of(arrays))
-    wanted = first["status"] == int(Status.PRECISION_LIMIT)
-    if not is_traced(wanted) and not wanted.any():
-        return first
-    arrays = arrays | {name: first[name] for name in ("values", "iterations")}
-    second = map_members(_second_stage, arrays, may_be_one, layout_of(arrays), wanted)
-    xp: Any = np if isinstance(wanted, np.ndarray | np.bool_) else jnp
-    return {
-        name: xp.where(wanted[(...,) + (None,) * (array.ndim - wanted.ndim)], second[name], array)
-        for name, array in first.items()
-    }
+    return finish(_second_stage, arrays, may_be_one, first, ("values", "iterations"))
 
 
 def _first_stage(arrays: Arrays, _: None) -> Arrays:

@@ -1,9 +1,8 @@
 """The job behind every infinite-horizon solver: `bracket` for all, `certify` for those left."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxplan.exact import methods, undiscounted
@@ -11,10 +10,11 @@ from jaxplan.exact.bracket import bracket
 from jaxplan.exact.certify import certify
 from jaxplan.exact.chunks import block_of, layout_of, start_values, under_policy
 from jaxplan.exact.methods import Method
+from jaxplan.exact.second_stage import FIRST_POLICY, finish, unsolved
 from jaxplan.exact.solution import Solution
 from jaxplan.models.numerics import is_traced
 from jaxplan.models.status import Status
-from jaxplan.operators.batching import Arrays, map_members, ranked, run_job
+from jaxplan.operators.batching import Arrays, map_members, run_job
 from jaxplan.operators.block import Block, finite_part
 from jaxplan.operators.greedy import action_gap
 from jaxplan.operators.lanes import largest, smallest, some
@@ -23,7 +23,6 @@ from jaxplan.operators.problem import NO_LIMIT, Problem, blank_invalid
 # A model that leaks less than this is first solved at the stand-in discount, for a good start.
 _LEAST_LEAK = 4e-6
 _STAND_IN_DISCOUNT = 0.9999
-_FIRST_POLICY = ranked("first_policy", 1)
 
 
 class Options(NamedTuple):
@@ -50,23 +49,10 @@ def solve_job(arrays: Arrays, options: Options) -> Arrays:
     """The fields of a `Solution`."""
     products = options.method in (methods.fastest, methods.value_iteration)
     first = map_members(_first_stage, arrays, options.method, layout_of(arrays, products))
-    wanted = first["status"] == int(Status.PRECISION_LIMIT)
-    flags = [first.pop(name) & wanted for name in _Hazards._fields]
-    if is_traced(wanted):
-        hazards = _Hazards(options.may_be_one, options.may_be_one)
-    elif wanted.any():
-        hazards = _Hazards(*(bool(flag.any()) for flag in flags))
-    else:
-        return first
-
-    carried = {name: first[name] for name in ("values", "error_bound", "iterations")}
-    arrays = arrays | carried | {_FIRST_POLICY: first["policy"]}
-    second = map_members(_second_stage, arrays, hazards, layout_of(arrays), wanted)
-    xp: Any = np if isinstance(wanted, np.ndarray | np.bool_) else jnp
-    return {
-        name: xp.where(wanted[(...,) + (None,) * (array.ndim - wanted.ndim)], second[name], array)
-        for name, array in first.items()
-    }
+    flags = [first.pop(name) & unsolved(first) for name in _Hazards._fields]
+    hazards = _Hazards(*(options.may_be_one if is_traced(f) else bool(f.any()) for f in flags))
+    carried = ("values", "policy", "error_bound", "iterations")
+    return finish(_second_stage, arrays, hazards, first, carried)
 
 
 def _first_stage(arrays: Arrays, method: Method) -> Arrays:
@@ -111,7 +97,7 @@ def _second_stage(arrays: Arrays, hazards: _Hazards) -> Arrays:
     shape = block.shape[1:]
     values = jnp.broadcast_to(finite_part(arrays["values"]), shape)
     values = jnp.where(abs(values) > 2 * arrays["error_bound"], values, 0)
-    policy = jnp.broadcast_to(arrays[_FIRST_POLICY], shape)
+    policy = jnp.broadcast_to(arrays[FIRST_POLICY], shape)
     limit = arrays.get("max_iterations", NO_LIMIT) - arrays["iterations"]
 
     finite_block, states = block, None

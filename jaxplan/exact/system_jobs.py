@@ -17,14 +17,15 @@ from jax import Array
 from jaxplan.exact.chunks import layout_of, under_policy
 from jaxplan.exact.system import STOPPED, System, stopped_block
 from jaxplan.exact.system_sweeps import by_sweeps
-from jaxplan.exact.visits import _net_outflow, _recurrent_states
 from jaxplan.models.numerics import is_traced
 from jaxplan.operators.batching import Arrays, batch_shape, map_members
 from jaxplan.operators.block import Block
+from jaxplan.operators.flows import net_outflow
 from jaxplan.operators.krylov import solve_iteratively
 from jaxplan.operators.lanes import LONGEST_UNROLLED, every, on_cpu, total, where_lanes
 from jaxplan.operators.layout import model_sizes
 from jaxplan.operators.linear import solve_chain
+from jaxplan.operators.recurrence import recurrent_states
 from jaxplan.operators.tables import Lists, Table
 
 _MOST_SOLVES, _MOST_QUICK_SOLVES = 40, 4
@@ -67,7 +68,7 @@ def recurrence_job(arrays: Arrays, _: None) -> Arrays:
 
 
 def _recurrent(arrays: Arrays, _: None) -> Arrays:
-    return {"recurrent": _recurrent_states(under_policy(stopped_block(arrays), arrays))}
+    return {"recurrent": recurrent_states(under_policy(stopped_block(arrays), arrays))}
 
 
 def _by_elimination(arrays: Arrays, transposed: bool) -> Arrays:
@@ -127,7 +128,7 @@ def _refine(chain: Block, arrays: Arrays, transposed: bool, solve: Callable, lim
 
     def apply(change: Array) -> Array:
         if transposed:
-            return _net_outflow(chain, change)
+            return net_outflow(chain, change)
         return -unpaid.advantages((change, 0 * change))[0][0]
 
     def improve(state: tuple) -> tuple:

@@ -16,8 +16,6 @@ from jaxplan.operators.problem import Problem, blank_invalid
 from jaxplan.operators.recurrence import reached_from, recurrent_states
 
 _MOST_SOLVES = 40
-# The names by which the derivative rule imports them.
-_net_outflow, _recurrent_states = net_outflow, recurrent_states
 
 
 def expected_visits(

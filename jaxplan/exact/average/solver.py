@@ -81,7 +81,7 @@ def solve_average_reward(
 
 def _job(arrays: Arrays, _: None) -> Arrays:
     first = map_members(_first_stage, arrays, None, layout_of(arrays))
-    return finish(_second_stage, arrays, None, first, ("iterations",))
+    return finish(_second_stage, arrays, None, first, ("policy", "iterations"))
 
 
 def _first_stage(arrays: Arrays, _: None) -> Arrays:
