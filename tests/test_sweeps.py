@@ -119,7 +119,7 @@ def test_a_swept_agent_leaves_out_its_carry_and_a_saved_one_goes_on(tmp_path, mo
     assert (found["update_counts"] == np.asarray(run.update_counts)).all()
     member = trace_member(learn, Grid.of({"epsilon": epsilons}), key)
     joined = jax.default_backend() == "cpu" and jax.__version_info__ < (0, 13)
-    monkeypatch.setattr(jax, "local_devices", lambda backend: jax.devices()[:1] * 2)
+    monkeypatch.setattr(jax, "local_devices", lambda **_: jax.devices()[:1] * 2)
     assert len(useful_devices(member)) == (1 if joined else 2)
     jaxplan.save(tmp_path / "run.nc", run)
     restored = jaxplan.load(tmp_path / "run.nc").state

@@ -58,7 +58,7 @@ def _looped(name: str, work: Workload, prepare: Callable[[int], Callable[[], Any
         start = time.perf_counter()
         values.append(solve())
         seconds += time.perf_counter() - start
-        if time.perf_counter() > deadline and index >= 7:
+        if time.perf_counter() > deadline and index >= 2:
             break
     return Timing(name, seconds / len(values), np.array(values))
 
@@ -74,7 +74,9 @@ def _quantecon(work: Workload, index: int, tolerance: float, options: dict) -> C
         problem = DiscreteDP(rewards.ravel(), rows, discount, states, actions)
     # Its helpers compile on first use.
     problem.compute_greedy(np.zeros(len(rewards)))
-    return lambda: problem.solve(epsilon=2 * tolerance, max_iter=10**7, **options).v
+    # Its policy iteration can go round tied actions for ever.
+    most = 300 if options["method"] == "pi" else 10**5
+    return lambda: problem.solve(epsilon=2 * tolerance, max_iter=most, **options).v
 
 
 def _mdpsolver(work: Workload, index: int, tolerance: float) -> Callable[[], Any]:

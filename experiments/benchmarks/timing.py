@@ -45,5 +45,6 @@ def added_memory(call: Callable[[], Any]) -> int:
 
 def copy_rate() -> float:
     """The bytes that the default device copies in a second, on arrays too large for a cache."""
-    source = jax.numpy.zeros(2**26, "int32")
-    return source.nbytes / best_time(lambda: source + 1)
+    source, passes = jax.numpy.zeros(2**26, "int32"), 20
+    copy = jax.jit(lambda array: jax.lax.fori_loop(0, passes, lambda _, a: a * 3 + 1, array))
+    return passes * source.nbytes / best_time(lambda: copy(source))

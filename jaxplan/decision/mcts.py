@@ -18,6 +18,7 @@ from jaxplan.decision.tree import Edges, Tree
 from jaxplan.models.mdp import MDP
 from jaxplan.models.simulator import Simulator
 from jaxplan.operators.batching import Arrays
+from jaxplan.operators.bits import scramble
 from jaxplan.operators.in_place import in_any_lane
 from jaxplan.operators.lanes import some, total, where_lanes
 from jaxplan.operators.problem import static_count
@@ -191,7 +192,7 @@ def _ucb(edges: Edges, allowed: Array, weight: Array, word: Array) -> Array:
 
 def _epsilon_greedy(edges: Edges, allowed: Array, epsilon: Array, word: Array) -> Array:
     # The word's high bits decide whether to explore, and its remainder picks the action.
-    explores = (word >> 8).astype(edges.mean.dtype) < epsilon * 2**24
+    explores = (scramble(word) >> 8).astype(edges.mean.dtype) < epsilon * 2**24
     scores = jnp.where(edges.visits == 0, jnp.inf, jnp.where(explores, 0, edges.advantages))
     return draw_best(scores, allowed, word)
 

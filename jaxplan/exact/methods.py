@@ -100,10 +100,7 @@ def _sweep_briefly(block: Block, now: Progress) -> Array:
     Lanes that share a table can only share one choice of rows, so they borrow the first lane's if
     their policies nearly agree. The next backup mends the rest.
     """
-    actions, _, lanes = block.shape
-    if actions == 1:
-        return now.residual
-    borrows = lanes > 1 and isinstance(block.table, Matrix)
+    borrows = block.shape[-1] > 1 and isinstance(block.table, Matrix)
 
     def swept() -> Array:
         table = block.table.follow(now.policy[:, :1] if borrows else now.policy)

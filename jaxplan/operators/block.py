@@ -228,7 +228,7 @@ def _table(arrays: dict[str, Array]) -> Table:
         and probabilities.shape[-1] == 1
         and len(probabilities) > LONGEST_UNROLLED
     ):
-        return Matrix(probabilities[..., 0])
+        return Matrix.of(probabilities[..., 0])
     lists = jax.tree.map(lambda a: a.transpose(1, 2, 0, 3), Lists(probabilities, successors))
     return Wide.build(lists, arrays) if "extra_pairs" in arrays else lists
 

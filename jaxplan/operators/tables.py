@@ -188,15 +188,25 @@ class Matrix:
     Only `expect` serves several lanes at once.
 
     Attributes:
-        probabilities: `[S, A, S]`, as the model stores it.
+        flat: `[S * A, S]`. XLA copies a member's table once for each shape in which it is used.
     """
 
-    probabilities: Array
+    flat: Array
+
+    @classmethod
+    def of(cls, probabilities: Array) -> "Matrix":
+        """The table `[S, A, S]`."""
+        return cls(probabilities.reshape(-1, probabilities.shape[-1]))
+
+    @property
+    def probabilities(self) -> Array:
+        """`[S, A, S]`, as the model stores it."""
+        return self.flat.reshape(self.shape[1], *self.shape)
 
     @property
     def shape(self) -> tuple[int, int]:
         """A and S."""
-        return self.probabilities.shape[1], self.probabilities.shape[0]
+        return self.flat.shape[0] // self.flat.shape[1], self.flat.shape[1]
 
     @property
     def _product_block(self) -> int:
@@ -259,21 +269,21 @@ class Matrix:
         """The rows of one action in each state."""
         if self.shape[0] == 1:
             return self
-        index = policy[..., None]
-        return Matrix(jnp.take_along_axis(self.probabilities, index, 1, mode="promise_in_bounds"))
+        actions, states = self.shape
+        return Matrix(look_up(self.flat, actions * jnp.arange(states, dtype=jnp.int32) + policy[:, 0]))
 
     def mix(self, weights: Array) -> "Matrix":
         """One action that draws among the others with `weights` `[A, S, 1]`."""
-        return Matrix((self.probabilities * weights.swapaxes(0, 1)).sum(1, keepdims=True))
+        return Matrix.of((self.probabilities * weights.swapaxes(0, 1)).sum(1, keepdims=True))
 
     def scaled(self, factors: Array) -> "Matrix":
         """Each state's rows times its entry in `factors` `[S, 1]`."""
-        return Matrix(self.probabilities * factors[..., None])
+        return Matrix.of(self.probabilities * factors[..., None])
 
     def rewritten(self, rule: Rule, own: Any) -> "Matrix":
         """The table with the probabilities that `rule` gives. `own` is a pytree of `[S, 1]`."""
         stays = jnp.eye(self.shape[1], dtype=bool)[:, None]
-        return Matrix(rule(self.probabilities, stays, jax.tree.map(lambda v: v[..., None], own)))
+        return Matrix.of(rule(self.probabilities, stays, jax.tree.map(lambda v: v[..., None], own)))
 
     def square(self) -> Array:
         """`[S, S, 1]`, the first action's probability from each state to each."""

@@ -70,9 +70,14 @@ def _shares(arrays: Arrays, _: None) -> Arrays:
     # With one class and no way to end, everything arrives there.
     certain = (total(homes.astype(jnp.int32)) == 1) & (largest(chain.leak[0]) == 0)
     start = jnp.where(certain, homes, start)
-    ends = jnp.stack([recurrent | certain, homes | ~recurrent])
-    sources = jnp.stack([start, push(chain)(homes.astype(dtype))])
-    arrivals, round_trip = jax.lax.map(lambda job: _visits_until(chain, *job), (ends, sources))
+    ends = jnp.stack([homes | ~recurrent, recurrent | certain])
+    sources = jnp.stack([push(chain)(homes.astype(dtype)), start])
+    round_trip, arrivals = jax.lax.fori_loop(
+        0,
+        2 - certain.all(),
+        lambda job, counts: counts.at[job].set(_visits_until(chain, ends[job], sources[job])),
+        sources,
+    )
 
     # The sum of counts that are each finite can overflow.
     round_trip /= classes.largest(round_trip)
@@ -85,7 +90,8 @@ def _busiest(chain: Block, classes: Components, states: Array) -> Array:
     """One state of each class where mass gathers, so that round trips from it are short."""
     move = push(chain)
     mass = classes.inside[0].astype(chain.rewards.dtype)
-    mass = jax.lax.fori_loop(0, _SETTLING_STEPS, lambda _, mass: (mass + move(mass)) / 2, mass)
+    steps = min(_SETTLING_STEPS, len(mass) // 4)
+    mass = jax.lax.fori_loop(0, steps, lambda _, mass: (mass + move(mass)) / 2, mass)
     return states == classes.largest(jnp.where(mass == classes.largest(mass), states, 0))
 
 
