@@ -37,7 +37,7 @@ def agents(mdp: jaxplan.MDP, steps: int) -> dict:
         "dyna_q_plus": dyna(jaxplan.dyna_q_plus, peers.dyna, 50, 1e-3, bonus=1e-3),
         "sweeping": dyna(jaxplan.prioritized_sweeping, peers.sweeping, 5, 1e-4, threshold=1e-4),
         "q_planning": pair(jaxplan.q_planning, peers.q_planning, live, start, updates, **planning),
-        "rtdp": pair(jaxplan.rtdp, peers.rtdp, start, steps, num_steps=steps),
+        "rtdp": pair(jaxplan.rtdp, peers.rtdp, start, steps, num_steps=steps, initial_values=1),
     }
 
 

@@ -5,9 +5,13 @@ alone, so that a leak far below the rounding of 1 still counts in full.
 """
 
 import functools
+import operator
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxplan.operators.lanes import LONGEST_UNROLLED, total
@@ -40,7 +44,7 @@ def eliminate(moves: Array, leak: Array, rhs: Array, transposed: bool = False) -
         return jnp.where(states == state, arrivals * stay, visits), None
 
     steps = _gauss_jordan(moves, leak, rhs[:, None][:, :0])[1]
-    return jax.lax.scan(put_back, rhs, steps, reverse=True)[0]
+    return _scan(put_back, rhs, jax.tree.map(lambda array: array[::-1], steps))[0]
 
 
 def invert(moves: Array, leak: Array) -> Array:
@@ -61,7 +65,7 @@ def _gauss_jordan(moves: Array, leak: Array, sides: Array) -> tuple[Array, tuple
         state's chance of moving to it at that point, and the length of a stay in it.
     """
     size = len(moves)
-    columns = jnp.arange(size + 1 + sides.shape[1])[:, None]
+    columns = np.arange(size + 1 + sides.shape[1])[:, None]
 
     def remove(system: Array, state: Array) -> tuple[Array, tuple]:
         row, calls = jnp.where(columns == state, 0, system[state]), system[:, state]
@@ -71,9 +75,20 @@ def _gauss_jordan(moves: Array, leak: Array, sides: Array) -> tuple[Array, tuple
         return jnp.where(columns[:size, None] == state, row, others), (state, calls, stay)
 
     system = jnp.concatenate([moves, leak[:, None], sides], axis=1)
-    unroll = size <= _LONGEST_UNROLLED_ELIMINATION
-    system, steps = jax.lax.scan(remove, system, jnp.arange(size), unroll=unroll)
+    system, steps = _scan(remove, system, np.arange(size))
     return system[:, size + 1 :], steps
+
+
+def _scan(step: Callable, carry: Array, items: Any) -> tuple[Array, Any]:
+    """`jax.lax.scan`, written out if short, so that the compiler sees which state each step has."""
+    length = len(jax.tree.leaves(items)[0])
+    if length > _LONGEST_UNROLLED_ELIMINATION:
+        return jax.lax.scan(step, carry, items)
+    outputs = []
+    for index in range(length):
+        carry, output = step(carry, jax.tree.map(operator.itemgetter(index), items))
+        outputs.append(output)
+    return carry, jax.tree.map(lambda *parts: jnp.stack(parts), *outputs)
 
 
 def _factor_and_solve(
