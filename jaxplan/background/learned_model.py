@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxplan.operators.bits import uniform_below
-from jaxplan.operators.in_place import Flag, count_to, divide, get, put, repeat, settled
+from jaxplan.operators.in_place import Flag, count_to, get, put, repeat, settled
 from jaxplan.operators.lanes import total
 
 # In place of a successor.
@@ -129,11 +129,10 @@ class LearnedModel:
             ),
         ), change
 
-    def draw_pair(self, word: Array) -> tuple[Array, Array]:
-        """A random visited state, and a random action taken there."""
+    def draw_pair(self, word: Array) -> Array:
+        """The number of a pair: a random visited state, and a random action taken there."""
         rank, word = uniform_below(self.num_visited, word)
-        pair = get(self.tried, rank, 1 + uniform_below(get(self.tried, rank, 0), word)[0])
-        return divide(pair, self.counts.shape[1])
+        return get(self.tried, rank, 1 + uniform_below(get(self.tried, rank, 0), word)[0])
 
     def target(
         self,

@@ -3,6 +3,7 @@
 After Sutton and Barto, Reinforcement Learning: An Introduction, 2nd edition, chapter 8.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -87,11 +88,11 @@ def _dyna(
         forget |= first_try
     model, _ = model.record(step, forget, luck.for_merging, active)
 
-    def draw(update: Array) -> tuple[Array, Array]:
+    def draw(update: Array) -> Array:
         return model.draw_pair(nth_word(luck.for_planning, update))
 
     def plan(update: Array, carry: tuple, active: Array) -> tuple:
-        values, (state, action) = carry
+        values, (state, action) = carry[0], divide(carry[1], run.values.q.shape[1])
         word = nth_word(luck.for_planning, ~update) if samples else None
         target = model.target(state, action, _worth(values, rules), word)
         if last_tried is not None:
@@ -101,7 +102,9 @@ def _dyna(
         return values.update((state, action), target, step_size, active), draw(update + 1)
 
     wanted = jnp.where(active, rules["planning_steps"], 0)
-    values, _ = count_to(wanted, plan, (values, draw(jnp.int32(0))), _UNROLL_ON_ACCELERATORS)
+    planned, _ = count_to(wanted, plan, (values, draw(jnp.int32(0))), _UNROLL_ON_ACCELERATORS)
+    # Counting at once lets the compiler drop the count from the loop.
+    values = dataclasses.replace(planned, total=values.total_after(wanted))
     return run.replace(values=values, model=model, last_tried=last_tried)
 
 

@@ -74,8 +74,12 @@ class Values:
             q,
             put(self.highest, where[0], _highest(row)),
             put(self.counts, where, get(self.counts, *where) + made),
-            jnp.minimum(self.total, _MOST_UPDATES - number) + number,
+            self.total_after(number),
         )
+
+    def total_after(self, updates: Array) -> Array:
+        """`total`, with more `updates`."""
+        return jnp.minimum(self.total, _MOST_UPDATES - updates) + updates
 
     def choose(self, state: Array, explore: Flag, word: Array) -> Array:
         """Any allowed action if `explore`, else a best one, drawn with the random `word`."""

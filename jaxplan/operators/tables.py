@@ -270,7 +270,9 @@ class Matrix:
         if self.shape[0] == 1:
             return self
         actions, states = self.shape
-        return Matrix(look_up(self.flat, actions * jnp.arange(states, dtype=jnp.int32) + policy[:, 0]))
+        return Matrix(
+            look_up(self.flat, actions * jnp.arange(states, dtype=jnp.int32) + policy[:, 0])
+        )
 
     def mix(self, weights: Array) -> "Matrix":
         """One action that draws among the others with `weights` `[A, S, 1]`."""
