@@ -1,7 +1,5 @@
 """Long-run averages of function models, wide rows and long thin chains."""
 
-import os
-
 import average_oracle as oracle
 import jax
 import numpy as np
@@ -18,7 +16,6 @@ from jaxplan.operators.tables import Lists
 
 # Past the size at which a stalled iteration falls back on a dense matrix.
 LONG = 2100
-SLOW_TO_COMPILE = pytest.mark.skipif(not os.getenv("EXHAUSTIVE"), reason="set EXHAUSTIVE=1")
 
 
 def function_model(classes):
@@ -44,7 +41,7 @@ def wide_model(classes):
 
 
 @pytest.mark.parametrize("build", [function_model, wide_model])
-@pytest.mark.parametrize("classes", [False, pytest.param(True, marks=SLOW_TO_COMPILE)])
+@pytest.mark.parametrize("classes", [False, True])
 def test_gains_against_a_linear_program(build, classes):
     mdp, table = build(classes)
     model, solution = oracle.tabulate(table), jax.device_get(solve_average_reward(mdp))
@@ -56,7 +53,7 @@ def test_gains_against_a_linear_program(build, classes):
     assert abs(solution.gains - earned).max() <= solution.error_bound < 2e-4
 
 
-@pytest.mark.parametrize("build", [function_model, pytest.param(wide_model, marks=SLOW_TO_COMPILE)])
+@pytest.mark.parametrize("build", [function_model, wide_model])
 def test_distributions_against_matrix_powers(build):
     mdp, table = build(True)
     moves, _, _, allowed = (array[0] for array in oracle.tabulate(table))
@@ -105,7 +102,6 @@ def test_the_distribution_of_a_long_walk_between_two_wells():
     np.testing.assert_allclose(shares, expected / expected.sum(), 1e-3)
 
 
-@SLOW_TO_COMPILE
 def test_a_long_gamblers_ruin(x64):
     states = np.arange(LONG)
     successors = states[:, None] + [1, -1]

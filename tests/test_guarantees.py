@@ -195,3 +195,18 @@ def test_relabelling_and_storage_change_nothing(x64):
     first, second = jaxplan.solve(mdp, discounts), jaxplan.solve(relabelled, discounts)
     apart = abs(first.values[:, order] - second.values).max(1)
     assert (apart <= 2 * (first.error_bound + second.error_bound)).all()
+
+
+@pytest.mark.parametrize("ending", [1e-2, 1e-7])
+def test_a_deterministic_ring_that_rarely_ends(ending, precision):
+    states = np.arange(301)
+    rewards, successors = np.sin(states)[:, None] + 1, (states[:, None, None] + 1) % 301
+    mdp = MDP.from_sparse(successors, np.full((301, 1, 1), 1 - ending), rewards, termination=ending)
+    stored = np.asarray(mdp.rewards, float)[:, 0], float(mdp.termination[0, 0])
+    weights = np.exp(states * np.log1p(-stored[1]))
+    exact = [
+        np.roll(stored[0], -s) @ weights / -np.expm1(301 * np.log1p(-stored[1])) for s in states
+    ]
+    solution = jaxplan.solve(mdp, 1)
+    solution.check()
+    assert abs(np.asarray(solution.values, float) - exact).max() <= solution.error_bound + 1e-7

@@ -1,5 +1,6 @@
 """Sparse models with a few very wide rows, against the same models padded to the widest."""
 
+import dataclasses
 import tracemalloc
 import types
 
@@ -172,3 +173,17 @@ def test_a_ruinous_extra_outcome_forbids_the_action():
     rows = table()
     min(rows[33][1])[2] = -np.inf
     assert np.argwhere(~np.asarray(read(rows).allowed)).tolist() == [[33, 1]]
+
+
+def test_a_gradient_matches_finite_differences(x64):
+    mdp = read(table())
+
+    def total(discount, factor):
+        paid = dataclasses.replace(
+            mdp, extra_transition_rewards=factor * mdp.extra_transition_rewards
+        )
+        return jaxplan.solve(paid, discount, rtol=1e-11).values.sum()
+
+    steps = 1e-6 * np.eye(2)
+    expected = [(total(*([0.9, 1] + h)) - total(*([0.9, 1] - h))) / 2e-6 for h in steps]
+    np.testing.assert_allclose(jax.grad(total, (0, 1))(0.9, 1.0), expected, rtol=1e-5)

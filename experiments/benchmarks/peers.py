@@ -35,8 +35,10 @@ class Timing(NamedTuple):
 def time_peers(work: Workload, tolerances: np.ndarray) -> Iterator[Timing]:
     """Every peer that suits `work`, asked for an error of at most `tolerances` in each member."""
     states, actions = work.rewards.shape[1:]
+    # Two sweeps would take minutes there.
+    huge = states * actions > 10**6
     methods: dict[str, dict[str, Any]] = {
-        f"QuantEcon MPI k={k}": {"method": "mpi", "k": k} for k in (2, 20, 100)
+        f"QuantEcon MPI k={k}": {"method": "mpi", "k": k} for k in (2, 20, 100)[huge:]
     }
     if states <= _LARGEST_FOR_POLICY_ITERATION:
         methods["QuantEcon PI"] = {"method": "pi"}

@@ -77,6 +77,15 @@ def _sparse(rng: np.random.Generator, count: int, shape: tuple[int, int, int]) -
     return Workload(table, rng.normal(size=table.shape[:3]), _discounts(rng, count), successors)
 
 
+def _long_moves(rng: np.random.Generator, count: int, states: int) -> Workload:
+    """Drift along a line by one of five speeds, with noise of up to ten places either way."""
+    moves = np.arange(-2, 3)[:, None] + np.arange(-10, 11)
+    successors = np.clip(np.arange(states)[:, None, None] + moves, 0, states - 1)[None]
+    table = rng.dirichlet(np.ones(21), (count, states, 5))
+    rewards = np.sin(np.arange(states) / 50)[:, None] + 0.1 * rng.normal(size=table.shape[:3])
+    return Workload(table, rewards, _discounts(rng, count), successors)
+
+
 def _ring(rng: np.random.Generator, count: int, states: int) -> Workload:
     """Step one or three places round a ring. If it is even, every policy is periodic."""
     successors = (np.arange(states)[:, None] + [1, 3]) % states
@@ -142,6 +151,7 @@ SURVEY: dict[str, Row] = {
     "actions-100": lambda rng, *_: _own_tables(rng, 7, 101, 100),
     "few-states": lambda rng, *_: _own_tables(rng, 1000, 7, 100),
     "outcomes-50": lambda rng, *_: _sparse(rng, 7, (2003, 5, 50)),
+    "long-moves": lambda rng, *_: _long_moves(rng, 7, 3001),
     "small-sparse": lambda rng, *_: _sparse(rng, 2000, (41, 3, 5)),
     "lone-dense": lambda rng, *_: _own_tables(rng, 1, 1001, 3),
     "lone-queue": lambda rng, *_: _queues(rng, 1, 501),

@@ -38,7 +38,7 @@ TEMPERATURE = ranked("temperature", 0)
 _KNOWN, _RESTING, _ENTROPY = (ranked(name, 1) for name in ("known", "resting", "entropy"))
 # These decide how an answer is found, and not what it is.
 _OF_THE_METHOD = ("values", "incumbent", "atol", "max_iterations", "sweeps")
-_OF_THE_CHAIN = ("probabilities", "termination", "weights", "discount")
+_OF_THE_CHAIN = ("probabilities", "extra_probabilities", "termination", "weights", "discount")
 
 
 def frozen(arrays: Arrays) -> Arrays:

@@ -5,7 +5,6 @@ Most models try a quick method first. The members left over get guarded solves, 
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +23,7 @@ from jaxplan.operators.flows import net_outflow
 from jaxplan.operators.krylov import solve_iteratively
 from jaxplan.operators.lanes import LONGEST_UNROLLED, every, on_cpu, total, where_lanes
 from jaxplan.operators.layout import model_sizes
-from jaxplan.operators.linear import solve_chain
+from jaxplan.operators.linear import solve_chain, sweeps_for
 from jaxplan.operators.recurrence import recurrent_states
 from jaxplan.operators.tables import Lists, Table
 
@@ -38,6 +37,7 @@ def system_job(arrays: Arrays, transposed: bool) -> Arrays:
     states, actions, outcomes = model_sizes(arrays)
     outcomes *= actions if "weights" in arrays else 1
     lattice = states >= _LEAST_GATHERED_STATES and outcomes <= _MOST_GATHERED_OUTCOMES
+    lattice &= "extra_pairs" not in arrays
     if states <= LONGEST_UNROLLED:
         first = map_members(_by_elimination, arrays, transposed, layout_of(arrays))
     elif "probabilities" in arrays and "next_states" not in arrays:
@@ -87,7 +87,7 @@ def _by_gathering(arrays: Arrays, _: None) -> Arrays:
     """The transpose of a sparse chain in which no state has many more sources than successors."""
     chain = under_policy(stopped_block(arrays), arrays)
     sources, fits = _reversed(chain.table.scaled(chain.factor[0]))
-    sweeps = min(max(16, math.isqrt(chain.shape[1]) // 5), 64)
+    sweeps = sweeps_for(chain.shape[1], 1)
 
     def solve(residual: Array, enough: Array) -> Array:
         return solve_iteratively(lambda x: sources.expect(x)[0], residual, enough, sweeps, 5)[0]

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxplan.operators.banded import may_be_banded, solve_banded
 from jaxplan.operators.block import Block
 from jaxplan.operators.computed import Computed
+from jaxplan.operators.doubling import solve_by_doubling
 from jaxplan.operators.elimination import solve_directly
 from jaxplan.operators.krylov import solve_iteratively
 from jaxplan.operators.lanes import LONGEST_UNROLLED, largest
@@ -58,6 +59,9 @@ def solve_chain(
         return eliminate()
 
     table, leaving = chain.table.scaled(chain.factor[0]), jnp.ones((), rhs.dtype)
+    outcomes = table.probabilities.shape[1] if isinstance(table, Lists) else 0
+    if isinstance(table, Lists) and outcomes == 1 and not transposed:
+        return solve_by_doubling(table, chain.leak[0], rhs, jnp.asarray(rounds) > 0)
     if guarded:
         table, leaving = _without_long_stays(table, chain.leak[0])
 
@@ -73,8 +77,7 @@ def solve_chain(
         step,
         rhs / scale,
         tolerance / scale,
-        # Values have further to travel in a larger model.
-        min(max(16, math.isqrt(len(rhs)) // 5), 64),
+        sweeps_for(len(rhs), outcomes),
         jnp.minimum(rounds, _ROUNDS_BEFORE_FALLBACK) if guarded else rounds,
         shortcut if banded else None,
     )
@@ -84,6 +87,11 @@ def solve_chain(
     if not guarded:
         return solution
     return jax.lax.cond(progressed, lambda: solution, eliminate)
+
+
+def sweeps_for(states: int, outcomes: int) -> int:
+    """How many plain sweeps to start with. Values travel far in a large model of short moves."""
+    return 6 if outcomes > LONGEST_UNROLLED else min(max(16, math.isqrt(states) // 5), 64)
 
 
 def solve_thin_chain(chain: Block, rhs: Array, transposed: bool) -> tuple[Array, Array]:
