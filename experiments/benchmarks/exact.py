@@ -61,7 +61,8 @@ def measure(row: str, options: argparse.Namespace) -> str:
 
     def check(found: np.ndarray) -> None:
         # Rounding the discount to float32 moves the values by 3e-8 / (1 - discount) of their scale.
-        room = (1e-3 + 1e-7 / (1 - work.discounts)) * abs(values).max(1)
+        horizon = 1 / (1 - work.discounts)
+        room = (2e-4 + 1e-7 * horizon) * horizon * abs(work.rewards).max((1, 2))
         assert (abs(found - values).max(1) <= room).all()
 
     for name, first, warm in other_interfaces(solved, work, options.interfaces, check):
