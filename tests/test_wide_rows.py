@@ -184,6 +184,6 @@ def test_a_gradient_matches_finite_differences(x64):
         )
         return jaxplan.solve(paid, discount, rtol=1e-11).values.sum()
 
-    steps = 1e-6 * np.eye(2)
-    expected = [(total(*([0.9, 1] + h)) - total(*([0.9, 1] - h))) / 2e-6 for h in steps]
+    point, steps = np.array([0.9, 1]), 1e-6 * np.eye(2)
+    expected = [(total(*(point + h)) - total(*(point - h))) / 2e-6 for h in steps]
     np.testing.assert_allclose(jax.grad(total, (0, 1))(0.9, 1.0), expected, rtol=1e-5)
