@@ -20,7 +20,7 @@ from jaxplan.background.rules import Rules, Schedule
 from jaxplan.background.task import DEFAULT_SLOTS, add_initial_values, add_rates, fresh_state
 from jaxplan.models.checks import Checks, as_floats, as_numbers, common_batch
 from jaxplan.models.keys import typed_keys
-from jaxplan.models.numerics import is_traced, working_dtype
+from jaxplan.models.numerics import is_traced
 from jaxplan.models.status import Checked, Status
 from jaxplan.operators.batching import Arrays, batch_shape, ranked
 from jaxplan.operators.bits import key_words
@@ -165,8 +165,7 @@ class _Settings(Problem):
     """The checks of a `Problem`, with no model."""
 
     def __init__(self, discount: Any) -> None:
-        self.dtype, self.checks, self.added = working_dtype(), Checks(), {}
-        self.number("discount", discount, "from 0 to 1", 1)
+        self._without_a_model(discount)
 
 
 def _valid(checks: Checks) -> Any:

@@ -155,7 +155,7 @@ def status_unless_unsound(sound: Array, status: Array | int) -> Array:
 def _position(rules: Rules, luck: Luck, position: Array) -> Array:
     """`position`, or between episodes a start."""
     if "start_thresholds" not in rules:
-        return jnp.where(position < 0, rules["first_state"], position)
+        return jnp.where(position < 0, rules["start_state"], position)
 
     def start(nowhere: Array, _: Array) -> Array:
         # This is row 0. Were it a constant, XLA would move the search out, and run it every step.

@@ -22,6 +22,7 @@ from jaxplan.operators.lanes import total
 from jaxplan.operators.problem import NO_LIMIT, Problem
 from jaxplan.operators.sampling import Noise, TableSampler
 from jaxplan.tasks.member import Member
+from jaxplan.tasks.task import example_key
 
 # Step sizes of 1 / n ** this converge far sooner than 1 / n where values depend on each other.
 _DECAY = 0.7
@@ -126,7 +127,7 @@ def _draws(policy: Any) -> bool:
     """Whether `policy` is a function that reads its key."""
     if not callable(policy):
         return False
-    key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
+    key = jax.eval_shape(example_key)
     trace = jax.make_jaxpr(policy)(key, jax.ShapeDtypeStruct((), jnp.int32)).jaxpr
     return any(read is trace.invars[0] for equation in trace.eqns for read in equation.invars)
 

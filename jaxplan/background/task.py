@@ -25,7 +25,6 @@ from jaxplan.models.simulator import Simulator
 from jaxplan.models.wide import extra_totals
 from jaxplan.operators.batching import Arrays, ranked
 from jaxplan.operators.problem import Problem, static_count
-from jaxplan.operators.sampling import thresholds
 from jaxplan.tasks.member import Member
 from jaxplan.tasks.task import Task
 
@@ -54,7 +53,8 @@ class Background(Task):
         if num_states is not None and static_count("num_states", num_states, 1) != states:
             raise ValueError(f"num_states is {num_states}, but the model has {states} states")
         self.shape = (int(states), model.num_actions)
-        self._add_start(getattr(model, "initial", None) if start is None else start)
+        start = getattr(model, "initial", None) if start is None else start
+        self.episode_starts(self.shape[0], 0 if start is None else start)
         self.slots = min(states + 1, DEFAULT_SLOTS)
         deterministic, can_end = np.False_, np.True_
         if isinstance(model, MDP):
@@ -70,15 +70,6 @@ class Background(Task):
         elif jax.tree.leaves(self._state)[0].dtype != np.int32:
             raise ValueError("step must return the next state as an integer")
         self.added |= {ranked("deterministic", 0): deterministic, ranked("can_end", 0): can_end}
-
-    def _add_start(self, start: Any) -> None:
-        array, size = as_numbers("start", 0 if start is None else start), self.shape[0]
-        if array.dtype.kind in "iu":
-            self.added[ranked("first_state", 0)] = self.checks.indices("start", array, size, ())
-        else:
-            weights = with_axes("start", as_floats("start", array, self.dtype), (size,))
-            weights, _ = self.checks.distributions("start", weights, ("state",))
-            self.added[ranked("start_thresholds", 1)] = _thresholds(weights)
 
     def rates(self, **rates: Any) -> None:
         """Adds step sizes and epsilons, each numbers or a schedule."""
@@ -251,9 +242,6 @@ def _with_slots(run: RunState, slots: int) -> RunState:
     return run.replace(
         model=model, links=None if run.links is None else widen(run.links, links, -1)
     )
-
-
-_thresholds = jax.jit(thresholds)
 
 
 @jax.jit

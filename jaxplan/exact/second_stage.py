@@ -26,10 +26,14 @@ def finish(
     The kernel is also given the `carried` results, "policy" as `FIRST_POLICY`. A direct call
     does not compile it unless some member needs it.
     """
-    wanted = unsolved(first)
+    arrays = arrays | {FIRST_POLICY if name == "policy" else name: first[name] for name in carried}
+    return redo(kernel, arrays, options, first, unsolved(first))
+
+
+def redo(kernel: Kernel, arrays: Arrays, options: Any, first: Arrays, wanted: Any) -> Arrays:
+    """`first`, with the results of `kernel` for the members `wanted` `[...]`."""
     if not is_traced(wanted) and not wanted.any():
         return first
-    arrays = arrays | {FIRST_POLICY if name == "policy" else name: first[name] for name in carried}
     second = map_members(kernel, arrays, options, layout_of(arrays), wanted)
     xp: Any = np if isinstance(wanted, np.ndarray | np.bool_) else jnp
     return {

@@ -23,12 +23,11 @@ from jaxplan.exact.soft_bounds import Bounds, Goal, first_bounds
 from jaxplan.exact.soft_iteration import Iterate, iterate
 from jaxplan.models.checks import as_floats
 from jaxplan.models.mdp import MDP
-from jaxplan.models.numerics import is_traced
 from jaxplan.models.status import Checked, Status
 from jaxplan.operators.batching import Arrays, map_members, run_job
 from jaxplan.operators.block import Block, finite_part
 from jaxplan.operators.lanes import every, largest, some, where_lanes
-from jaxplan.operators.problem import Problem, blank_invalid
+from jaxplan.operators.problem import Problem, blank_invalid, may_be_one
 
 # A model in which some action cannot end is first solved at this discount, for a good start.
 _STAND_IN_DISCOUNT = 0.9999
@@ -90,14 +89,14 @@ def soft_solve(
 
     arrays = problem.arrays()
     fixed = frozen(arrays)
-    may_be_one = is_traced(fixed["discount"]) or bool((fixed["discount"] == 1).any())
-    results = run_job(_job, fixed, may_be_one, differentiable=False)
-    return SoftSolution(**with_derivatives(arrays, results, may_be_one))
+    undiscounted = may_be_one(fixed["discount"])
+    results = run_job(_job, fixed, undiscounted, differentiable=False)
+    return SoftSolution(**with_derivatives(arrays, results, undiscounted))
 
 
-def _job(arrays: Arrays, may_be_one: bool) -> Arrays:
+def _job(arrays: Arrays, undiscounted: bool) -> Arrays:
     first = map_members(_first_stage, arrays, None, layout_of(arrays))
-    return finish(_second_stage, arrays, may_be_one, first, ("values", "iterations"))
+    return finish(_second_stage, arrays, undiscounted, first, ("values", "iterations"))
 
 
 def _first_stage(arrays: Arrays, _: None) -> Arrays:
@@ -118,13 +117,13 @@ def _first_stage(arrays: Arrays, _: None) -> Arrays:
     return blank_invalid(arrays, _results(real, arrays, found, bounds, converged, exact))
 
 
-def _second_stage(arrays: Arrays, may_be_one: bool) -> Arrays:
+def _second_stage(arrays: Arrays, undiscounted: bool) -> Arrays:
     """Solves again, then for values above and below the truth and for the scale, as needed."""
     real = block_of(arrays).with_counted_roundings()
     goal = Goal.build(real, arrays)
     block, values = goal.block, finite_part(start_values(real, arrays))
     limits = 0 * values
-    if may_be_one:
+    if undiscounted:
         limits, allowed = soft_limits.sort_states(block, goal.temperature, values)
         block = soft_limits.stopped(block.replace(allowed=allowed), limits != 0)
         real = real.replace(allowed=jnp.where(arrays.get("terminal", False), real.allowed, allowed))

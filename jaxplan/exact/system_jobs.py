@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxplan.exact.chunks import layout_of, under_policy
+from jaxplan.exact.second_stage import redo
 from jaxplan.exact.system import STOPPED, System, stopped_block
 from jaxplan.exact.system_sweeps import by_sweeps
 from jaxplan.models.numerics import is_traced
@@ -49,11 +50,7 @@ def system_job(arrays: Arrays, transposed: bool) -> Arrays:
         return map_members(_by_guarded_solves, arrays, transposed, layout_of(arrays))
 
     wanted = ~first.pop("met")
-    if not is_traced(wanted) and not wanted.any():
-        return first
-    second = map_members(_by_guarded_solves, arrays, transposed, layout_of(arrays), wanted)
-    xp: Any = np if isinstance(wanted, np.ndarray | np.bool_) else jnp
-    return {"solution": xp.where(wanted[..., None], second["solution"], first["solution"])}
+    return redo(_by_guarded_solves, arrays, transposed, first, wanted)
 
 
 def recurrence_job(arrays: Arrays, _: None) -> Arrays:

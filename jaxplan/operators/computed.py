@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxplan.models.outcomes import Outcomes, Row, fold_chunks, map_chunks
 from jaxplan.operators.lanes import largest, total
-from jaxplan.operators.tables import Lists, Rule, Term, look_up
+from jaxplan.operators.tables import Folded, Lists, Rule, Term, look_up
 
 # One policy's rows are swept many times, so they are kept if they have no more entries than this.
 MOST_KEPT_ENTRIES = 2**25
@@ -21,7 +21,7 @@ _SCALING_ROUNDINGS = 2
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Computed:
+class Computed(Folded):
     """A `Table` for one lane. Nothing that it holds grows with the number of outcomes.
 
     Attributes:
@@ -64,15 +64,6 @@ class Computed:
         """The most roundings that a term meets in `fold`, or in the sum of a row."""
         mixing = 0 if self.weights is None else self._actions
         return Lists.depth(self.outcomes.sizes[2]) + _SCALING_ROUNDINGS + mixing
-
-    @property
-    def product_depth(self) -> int:
-        """The most roundings that a term meets in `expect`."""
-        return self.fold_depth
-
-    def expect(self, values: Array) -> Array:
-        """The sum over outcomes of probability times value."""
-        return self.fold(lambda probability, there, _: probability * there, values)
 
     def fold(self, term: Term, values: Any, own: Any = None, combine: Callable = jnp.add) -> Any:
         """`term` combined over each pair's outcomes. `values` and `own` are pytrees of `[S, L]`."""

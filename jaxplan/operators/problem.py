@@ -36,11 +36,15 @@ class Problem:
             self.added["outcomes"] = mdp.outcomes
         self.number("discount", discount, "from 0 to 1", 1)
 
+    def _without_a_model(self, discount: Any) -> None:
+        """In place of `__init__`, for a call that has no `MDP`."""
+        self.dtype, self.checks, self.added = working_dtype(), Checks(), {}
+        self.number("discount", discount, "from 0 to 1", 1)
+
     @property
     def may_be_one(self) -> bool:
         """Whether some discount is 1, or might be."""
-        discount = self.added["discount"]
-        return is_traced(discount) or bool((discount == 1).any())
+        return may_be_one(self.added["discount"])
 
     def number(self, name: str, value: Any, wanted: str, most: float = math.inf) -> None:
         """Adds `[...]` floats from 0 to `most`."""
@@ -119,7 +123,10 @@ class Problem:
         """Adds a state `[...]` as "start_state", or a distribution `[..., S]` as "start"."""
         if value is None:
             value = 0 if self.mdp.initial is None else self.mdp.initial
-        array, size = as_numbers("start", value), self.mdp.num_states
+        self._start_among(self.mdp.num_states, value)
+
+    def _start_among(self, size: int, value: Any) -> None:
+        array = as_numbers("start", value)
         if array.dtype.kind in "iu":
             self.added["start_state"] = self.checks.indices("start", array, size, ())
         else:
@@ -142,6 +149,11 @@ class Problem:
             arrays["valid"] = self.checks.valid
         batch_shape(arrays)
         return arrays
+
+
+def may_be_one(discount: Any) -> bool:
+    """Whether some of `discount` is 1, or might be."""
+    return is_traced(discount) or bool((discount == 1).any())
 
 
 def _scalar(name: str) -> str:

@@ -44,6 +44,19 @@ class Table(Protocol):
     def square(self) -> Array: ...
 
 
+class Folded:
+    """What a `Table` with no product of its own gets from its `fold`."""
+
+    @property
+    def product_depth(self: Any) -> int:
+        """The most roundings that a term meets in `expect`."""
+        return self.fold_depth
+
+    def expect(self: Any, values: Array) -> Array:
+        """The sum over outcomes of probability times value."""
+        return self.fold(lambda probability, there, _: probability * there, values)
+
+
 def look_up(arrays: Any, index: Array) -> Any:
     """The rows at `index` of each array in a pytree. A single row stands for all."""
 
@@ -88,7 +101,7 @@ def fold_columns(term: Callable, probabilities: Array, combine: Callable = jnp.a
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Lists:
+class Lists(Folded):
     """K outcomes for each pair.
 
     Attributes:
@@ -104,11 +117,6 @@ class Lists:
         """A and S."""
         return self.probabilities.shape[0], self.probabilities.shape[2]
 
-    @property
-    def product_depth(self) -> int:
-        """The most roundings that a term meets in `expect`."""
-        return self.depth(self.probabilities.shape[1])
-
     @staticmethod
     def depth(width: int) -> int:
         """The most roundings in a sum of `width` outcomes, by `fold` or by `long_sum`."""
@@ -117,11 +125,7 @@ class Lists:
     @property
     def fold_depth(self) -> int:
         """The most roundings that a term meets in `fold`, or in the sum of a row."""
-        return self.product_depth
-
-    def expect(self, values: Array) -> Array:
-        """The sum over outcomes of probability times value."""
-        return self.fold(lambda probability, there, _: probability * there, values)
+        return self.depth(self.probabilities.shape[1])
 
     def fold(self, term: Term, values: Any, own: Any = None, combine: Callable = jnp.add) -> Any:
         """`term` combined over each pair's outcomes. `values` and `own` are pytrees of `[S, L]`."""

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxplan.operators.tables import Lists, Rule, Term, look_up
+from jaxplan.operators.tables import Folded, Lists, Rule, Term, look_up
 
 
 @jax.tree_util.register_dataclass
@@ -59,7 +59,7 @@ class Owners:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Wide:
+class Wide(Folded):
     """A `Table` for one lane.
 
     Attributes:
@@ -90,15 +90,6 @@ class Wide:
     def fold_depth(self) -> int:
         """The most roundings that a term meets in `fold`, or in the sum of a row."""
         return max(self.narrow.fold_depth, self.extra.fold_depth + self.owners.levels) + self.merged
-
-    @property
-    def product_depth(self) -> int:
-        """The most roundings that a term meets in `expect`."""
-        return self.fold_depth
-
-    def expect(self, values: Array) -> Array:
-        """The sum over outcomes of probability times value."""
-        return self.fold(lambda probability, there, _: probability * there, values)
 
     def fold(self, term: Term, values: Any, own: Any = None, combine: Callable = jnp.add) -> Any:
         """`term` combined over each pair's outcomes. `values` and `own` are pytrees of `[S, L]`."""

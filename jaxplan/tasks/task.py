@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 
 from jaxplan.models.carried import Carried, carry
-from jaxplan.models.checks import Checks, as_numbers
+from jaxplan.models.checks import as_numbers
 from jaxplan.models.from_function import LEAST_ENDING, SPENT
 from jaxplan.models.keys import typed_keys
 from jaxplan.models.mdp import MDP
-from jaxplan.models.numerics import is_traced, working_dtype
+from jaxplan.models.numerics import is_traced
 from jaxplan.models.simulator import Simulator
 from jaxplan.models.status import Status
 from jaxplan.models.wide import extra_totals
@@ -39,11 +39,10 @@ class Task(Problem):
     def __init__(self, key: Array, model: MDP | Simulator, state: Any, discount: Any) -> None:
         self._trees: dict[str, Any] = {}
         self._functions: dict[str, Carried] = {}
-        self._key = jax.eval_shape(_example_key)
+        self._key = jax.eval_shape(example_key)
         words = key_words(typed_keys(key))
         if isinstance(model, Simulator):
-            self.dtype, self.checks, self.added = working_dtype(), Checks(), {}
-            self.number("discount", discount, "from 0 to 1", 1)
+            self._without_a_model(discount)
             self._add_simulator(model, state)
         elif isinstance(model, MDP):
             super().__init__(model, discount)
@@ -126,6 +125,12 @@ class Task(Problem):
             if "weights" in self.added:
                 self.added[ranked("policy_thresholds", 2)] = _thresholds(self.added.pop("weights"))
 
+    def episode_starts(self, num_states: int, value: Any) -> None:
+        """Adds states `[...]` as "start_state", or a distribution as "start_thresholds"."""
+        self._start_among(num_states, value)
+        if "start" in self.added:
+            self.added[ranked("start_thresholds", 1)] = _thresholds(self.added.pop("start"))
+
     def expectations(self) -> None:
         """Adds what the sampler's `expected` needs. The model must be an `MDP`."""
         self.added |= {k: v for k, v in self.mdp.arrays.items() if k.endswith("probabilities")}
@@ -199,7 +204,8 @@ def _each_lane(arrays: Arrays, job: _Job) -> Arrays:
     return blank_invalid({"valid": valid}, results)
 
 
-def _example_key() -> Array:
+def example_key() -> Array:
+    """A key of the kind that users' functions are given."""
     return jax.random.key(0, impl="threefry2x32")
 
 
